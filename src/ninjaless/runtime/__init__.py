@@ -1,0 +1,1 @@
+"""What every op family stands on: device facts, compiling, the cache, the launcher and op registration."""

@@ -1,0 +1,53 @@
+"""The disk cache of compiled code. It is disposable: a damaged or unwritable entry only costs a compile."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+VARIABLE = "NINJALESS_CACHE"
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("ninjaless", appauthor=False))
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """Return what `build` makes. Among processes that ask for one key at once, one builds and the others wait."""
+    entry = folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:40]
+    if (content := _read(entry)) is not None:
+        return content
+    with ExitStack() as held:
+        with suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(entry.with_suffix(".lock")))
+        if (content := _read(entry)) is None:
+            content = build()
+            with suppress(OSError):
+                _publish(entry, content)
+        return content
+
+
+def _read(entry: Path) -> bytes | None:
+    try:
+        stored = entry.read_bytes()
+    except OSError:
+        return None
+    digest, content = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
+    return content if hashlib.sha256(content).digest() == digest else None
+
+
+def _publish(entry: Path, content: bytes) -> None:
+    draft = entry.with_suffix(".draft")
+    try:
+        draft.write_bytes(hashlib.sha256(content).digest() + content)
+        draft.replace(entry)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,56 @@
+"""A compiled kernel, and the parameter table that its ELF image carries."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_SIZED_RECORD = 4
+_PARAMETER_INFO = 0x17
+
+
+class Cubin(NamedTuple):
+    image: bytes
+    symbol: str
+    threads: int
+    shared_memory: int
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self[1:]).encode() + b"\n" + self.image
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Cubin:
+        header, image = stored.split(b"\n", 1)
+        return cls(image, *json.loads(header))
+
+
+def parameter_sizes(image: bytes, symbol: str) -> list[int]:
+    """The size in bytes of each of a kernel's parameters, as its machine code expects them."""
+    sizes = {}
+    for attribute, payload in _records(_section(image, f".nv.info.{symbol}")):
+        if attribute == _PARAMETER_INFO:
+            _, ordinal, _, flags = struct.unpack("<IHHI", payload)
+            sizes[ordinal] = flags >> 18
+    return [sizes[ordinal] for ordinal in range(len(sizes))]
+
+
+def _section(image: bytes, name: str) -> bytes:
+    table, entry_size, count, names_index = struct.unpack_from("<Q10xHHH", image, 0x28)
+    headers = [struct.unpack_from("<I20xQQ", image, table + index * entry_size) for index in range(count)]
+    _, names, _ = headers[names_index]
+    for name_offset, start, size in headers:
+        if image.startswith(name.encode() + b"\0", names + name_offset):
+            return image[start : start + size]
+    raise LookupError(f"the cubin has no section {name}")
+
+
+def _records(section: bytes) -> Iterator[tuple[int, bytes]]:
+    position = 0
+    while position < len(section):
+        form, attribute, size = struct.unpack_from("<BBH", section, position)
+        position += 4
+        if form == _SIZED_RECORD:
+            yield attribute, section[position : position + size]
+            position += size

@@ -1,0 +1,95 @@
+"""The CUDA driver calls that ninjaless needs. All exist in driver 525."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+TENSOR_MAP_SIZE = 128
+
+
+class DriverError(RuntimeError):
+    """The CUDA driver refused a call."""
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unwrap cuda-bindings' (status, value), or raise."""
+    if result[0]:
+        status = cuda.CUresult(result[0])
+        raise DriverError(f"{status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
+    return result[-1]
+
+
+@functools.cache
+def primary_context(index: int) -> Any:
+    """The context that torch uses on a device."""
+    check(cuda.cuInit(0))
+    return check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(index))))
+
+
+@contextmanager
+def current(index: int) -> Iterator[None]:
+    """Make a device current for this thread, then restore what was."""
+    check(cuda.cuCtxPushCurrent(primary_context(index)))
+    try:
+        yield
+    finally:
+        cuda.cuCtxPopCurrent()
+
+
+@functools.cache
+def shared_memory_limit(index: int) -> int:
+    primary_context(index)
+    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    return int(check(cuda.cuDeviceGetAttribute(attribute, check(cuda.cuDeviceGet(index)))))
+
+
+@functools.cache
+def load(image: bytes, symbol: str, index: int) -> Any:
+    """Load a kernel on a device for the life of the process, and let it use all the shared memory there is."""
+    attributes = cuda.CUfunction_attribute
+    with current(index):
+        function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(image)), symbol.encode()))
+        static = check(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        dynamic = shared_memory_limit(index) - static
+        check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
+    return function
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_map(
+    address: int, index: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """Encode a TMA descriptor with a 128-byte swizzle, that reads zeros out of bounds. Axes are outermost first."""
+    # Through ctypes, because the result must be 64-byte aligned and cuda-bindings' own object is not.
+    room = ctypes.create_string_buffer(2 * TENSOR_MAP_SIZE)
+    aligned = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_SIZE
+    wide, narrow = ctypes.c_uint64 * len(shape), ctypes.c_uint32 * len(shape)
+    with current(index):
+        status = _library().cuTensorMapEncodeTiled(
+            ctypes.c_void_p(aligned),
+            int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}")),
+            len(shape),
+            ctypes.c_void_p(address),
+            wide(*reversed(shape)),
+            wide(*(stride * itemsize for stride in reversed(strides[:-1]))),
+            narrow(min(box[-1], 128 // itemsize), *reversed(box[:-1])),  # a wider row takes several copies
+            narrow(*[1] * len(shape)),
+            int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+            int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+    check((status,))
+    return ctypes.string_at(aligned, TENSOR_MAP_SIZE)

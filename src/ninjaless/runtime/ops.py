@@ -1,0 +1,67 @@
+"""Registering functions as PyTorch ops, so that autograd, torch.compile and torch.export see them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from packaging.version import Version
+
+if Version(torch.__version__).release < (2, 4):
+    raise ImportError(f"ninjaless's ops need torch 2.4 or later, not {torch.__version__}; run: pip install -U torch")
+
+_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_library = torch.library.Library("ninjaless", "DEF")
+
+
+def define(schema: str, compute: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+    """Define an op that returns fresh tensors. `allocate` makes them, unfilled, for tracing."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ninjaless::{name}", allocate, lib=_library)
+    return getattr(torch.ops.ninjaless, name).default
+
+
+def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """Give an op its derivative: `save(ctx, inputs, output)`, then `backward(ctx, *output_gradients)`.
+
+    This is `torch.library.register_autograd` less the 20 microseconds that it spends on flattening arguments.
+    """
+
+    def below_autograd(*inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*inputs)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = below_autograd(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(op.overloadpacket.__name__, (torch.autograd.Function,), methods)
+
+    def dispatch(*inputs: Any) -> Any:
+        recording = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+        return function.apply(*inputs) if recording else below_autograd(*inputs)
+
+    _library.impl(op, dispatch, "Autograd")
+
+
+def must_decompose() -> bool:
+    """Whether the caller's transform needs plain PyTorch ops: torch.func, forward-mode autograd or ONNX export."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
+    )
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """Cast tensors as autocast would a matrix product's operands. The first decides which device's setting applies."""
+    kind = tensors[0].device.type if isinstance(tensors[0], torch.Tensor) else "meta"
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(t.to(dtype) if isinstance(t, torch.Tensor) and t.dtype in _AUTOCAST_DTYPES else t for t in tensors)

@@ -1,0 +1,146 @@
+"""From tensors to a running Triton kernel.
+
+A plan is a pure function of a GPU's facts and of operands without addresses, which returns a `Launch`. Its result is
+bound to a cubin once; a repeated call only writes new addresses. Cross-compiling and the interpreter use it too.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+
+from ninjaless.runtime.arguments import (
+    INT32_LIMIT,
+    Constant,
+    Integer,
+    Pointer,
+    TensorMap,
+    describe,
+    leaves,
+    map_leaves,
+)
+from ninjaless.runtime.cubin import Cubin, parameter_sizes
+from ninjaless.runtime.device import Gpu, gpu_of
+from ninjaless.runtime.paths import VARIABLE
+from ninjaless.runtime.triton_compiler import cubin_for
+
+_SCRATCH_POINTERS = 2  # at most; Triton appends one or two, by release
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def compile(self, arch: int) -> Cubin:
+        return cubin_for(self.kernel, self.arguments, self.options, arch)
+
+    def parameters(self, cubin: Cubin) -> list[bytes | str]:
+        """The launcher's view of the arguments. Addresses vary; everything else is packed here, once."""
+        parameters = [parameter for _, leaf in leaves(self.arguments) for parameter in _packed(leaf)]
+        unfilled = len(parameter_sizes(cubin.image, cubin.symbol)) - len(parameters)
+        return parameters + [bytes(8)] * min(unfilled, _SCRATCH_POINTERS)
+
+
+_rehearsal: ContextVar[tuple[Gpu, list[Launch]] | None] = ContextVar("rehearsal", default=None)
+
+
+@contextmanager
+def rehearse(gpu: Gpu) -> Iterator[list[Launch]]:
+    """Collect what would be launched on `gpu`, and launch nothing. Tensors may be on the meta device."""
+    launches: list[Launch] = []
+    token = _rehearsal.set((gpu, launches))
+    try:
+        yield launches
+    finally:
+        _rehearsal.reset(token)
+
+
+def planned(plan: Callable[..., Launch]) -> Callable[..., None]:
+    """Turn `plan(gpu, *operands and hashable values)` into a function that takes tensors, the first of them first."""
+
+    @functools.lru_cache(maxsize=4096)
+    def bind(device: torch.device, *described: Any) -> Callable[[Sequence[Any]], None]:
+        launch = plan(gpu_of(device), *described)
+        if launch.programs >= INT32_LIMIT:
+            raise ValueError(f"the input needs {launch.programs} thread blocks, over CUDA's limit; split the batch")
+        if not launch.programs:
+            return lambda _: None
+        return _on_gpu(launch, device) if device.type == "cuda" else functools.partial(_interpret, launch)
+
+    @functools.wraps(plan)
+    def run(*values: Any) -> None:
+        described = [describe(x, slot) if isinstance(x, torch.Tensor) else x for slot, x in enumerate(values)]
+        if rehearsal := _rehearsal.get():
+            rehearsal[1].append(plan(rehearsal[0], *described))
+            return
+        try:
+            bind(values[0].device, *described)(values)
+        except Exception as error:
+            raise RuntimeError(
+                f"A ninjaless kernel failed ({plan.__name__}): {error}\n"
+                f'To run without kernels, set {VARIABLE}=torch or use ninjaless.force_path("torch").'
+            ) from error
+
+    return run
+
+
+def _packed(leaf: Any) -> list[bytes | str]:
+    match leaf:
+        case None | Constant():
+            return []
+        case Pointer():
+            return ["Q"]
+        case TensorMap(_, shape, strides):
+            return ["128s", *(struct.pack("<i", n) for n in shape), *(struct.pack("<q", n) for n in strides)]
+        case Integer(value, _, wide):
+            return [struct.pack("<q" if wide else "<i", value)]
+    return [struct.pack("<f" if isinstance(leaf, float) else "<i", leaf)]
+
+
+def _on_gpu(launch: Launch, device: torch.device) -> Callable[[Sequence[Any]], None]:
+    from ninjaless.runtime.driver import tensor_map
+    from ninjaless.runtime.launcher import Launcher
+
+    cubin = launch.compile(gpu_of(device).arch)
+    launcher = Launcher(cubin.image, cubin.symbol, device.index, launch.parameters(cubin))
+    shape = (launch.programs, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory
+    sources: list[tuple[int, tuple[Any, ...] | None]] = []
+    for _, leaf in leaves(launch.arguments):
+        if isinstance(leaf, Pointer):
+            sources.append((leaf.operand.slot, None))
+        elif isinstance(leaf, TensorMap):
+            layout = device.index, leaf.operand.dtype.itemsize, leaf.shape, leaf.strides, leaf.box
+            sources.append((leaf.operand.slot, layout))
+
+    def run(values: Sequence[Any]) -> None:
+        addresses = [
+            tensor_map(values[slot].data_ptr(), *layout) if layout else values[slot].data_ptr()
+            for slot, layout in sources
+        ]
+        launcher(*shape, addresses)
+
+    return run
+
+
+def _interpret(launch: Launch, values: Sequence[Any]) -> None:
+    import triton.language as tl
+
+    def argument(leaf: Any) -> Any:
+        match leaf:
+            case Constant(value):
+                return tl.constexpr(value)
+            case Pointer(operand):
+                return values[operand.slot].detach()
+            case Integer(value):
+                return value
+        return leaf
+
+    launch.kernel[(launch.programs,)](*map_leaves(argument, launch.arguments))
