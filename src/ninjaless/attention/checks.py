@@ -1,0 +1,98 @@
+"""Argument checks that the attention functions share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def counts(name: str, value: Any, rank: int) -> list[int]:
+    """A positive int for each of `rank` axes, from one or from a sequence."""
+    values = list(value) if isinstance(value, Sequence) else [value] * rank
+    if len(values) != rank or not all(
+        isinstance(v, Integral) and not isinstance(v, bool) and int(v) > 0 for v in values
+    ):
+        raise ValueError(f"{name} is {value!r}; give a positive int, or {rank} of them: one per token axis")
+    return [int(v) for v in values]
+
+
+def flags(name: str, value: Any, rank: int) -> list[bool]:
+    values = list(value) if isinstance(value, Sequence) else [value] * rank
+    if len(values) != rank or not all(isinstance(v, bool) for v in values):
+        raise ValueError(f"{name} is {value!r}; give a bool, or {rank} of them: one per token axis")
+    return values
+
+
+def scale_or_default(scale: Any, head_dim: int) -> float:
+    if scale is None:
+        return float(int(head_dim) ** -0.5)
+    if not isinstance(scale, Real) or not -math.inf < float(scale) < math.inf:
+        raise ValueError(f"scale is {scale!r}; give a finite number, or None for head_dim ** -0.5")
+    return float(scale)
+
+
+def alike(**tensors: Any) -> None:
+    """All are dense tensors with the first one's floating dtype and device."""
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"{name} is a {type(tensor).__name__}; give a torch.Tensor")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise ValueError(f"{name} is a sparse or nested tensor; give a dense one")
+        if tensor.dtype != first.dtype:
+            raise ValueError(f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; cast them to one dtype")
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device} but {first_name} is on {first.device}; move them together")
+    if first.dtype not in DTYPES:
+        raise ValueError(f"{first_name} is {first.dtype}; cast it to float16, bfloat16, float32 or float64")
+
+
+def shaped(name: str, tensor: Tensor, expected: Sequence[int | str], why: str) -> None:
+    """A string in `expected` names an axis that may have any size."""
+    if tensor.dim() != len(expected) or any(
+        not isinstance(size, str) and size != actual for size, actual in zip(expected, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{', '.join(map(str, expected))}], {why}")
+
+
+def query_key_value(q: Tensor, k: Tensor, v: Tensor, heads_axis: int) -> None:
+    """Keys may have fewer heads than queries, and values another head dim; all else agrees."""
+    key_shape: list[int | str] = [*q.shape]
+    key_shape[heads_axis] = "key heads"
+    shaped("k", k, key_shape, "to match q")
+    shaped("v", v, [*k.shape[:-1], "value dim"], "to match k")
+    heads, key_heads = q.shape[heads_axis], k.shape[heads_axis]
+    if heads == 0 or key_heads == 0 or heads % key_heads:
+        raise ValueError(f"q has {heads} heads and k has {key_heads}; q's must be a positive multiple of k's")
+    if q.shape[-1] == 0 or v.shape[-1] == 0:
+        raise ValueError(f"q's head dim is {q.shape[-1]} and v's is {v.shape[-1]}; both must be at least 1")
+
+
+def window_fits(lengths: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> None:
+    for axis, length in enumerate(lengths):
+        if kernel[axis] * dilation[axis] > length:
+            raise ValueError(
+                f"kernel_size {kernel[axis]} times dilation {dilation[axis]} is more than the {length} tokens of token "
+                f"axis {axis}; make the product at most {length}, or pad the input to {kernel[axis] * dilation[axis]}"
+            )
+        if stride[axis] > kernel[axis]:
+            raise ValueError(
+                f"stride {stride[axis]} is more than kernel_size {kernel[axis]} on token axis {axis}, so some queries "
+                f"would lie outside their window; use a stride of at most {kernel[axis]}"
+            )
+
+
+def bias_table(name: str, bias: Any, q: Tensor, heads: int, kernel: Sequence[int]) -> None:
+    alike(**{name: bias})
+    if bias.device != q.device or bias.dtype not in (q.dtype, torch.float32):
+        raise ValueError(
+            f"{name} is {bias.dtype} on {bias.device}; it must be {q.dtype} or torch.float32, on {q.device}"
+        )
+    shaped(name, bias, [heads, *[2 * size - 1 for size in kernel]], "that is heads, then 2 * kernel_size - 1 per axis")

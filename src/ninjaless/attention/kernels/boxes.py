@@ -1,0 +1,236 @@
+"""The walk of neighborhood attention: over the boxes that tile what a block's own box sees.
+
+The first box starts at the first visible token, wherever that is, so no step is spent on alignment.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ninjaless.attention.kernels.rows import Box, Rows, Triple, distance
+from ninjaless.attention.kernels.window import Divisor, divide, keys_seen
+
+
+class Side(NamedTuple):
+    """One side of a box whose tokens are numbered row-major."""
+
+    extent: tl.constexpr
+    pitch: tl.constexpr  # tokens between neighbors on this axis
+
+
+class Axis(NamedTuple):
+    length: tl.tensor
+    kernel: tl.tensor
+    stride: Divisor
+    dilation: Divisor
+    causal: tl.constexpr
+    blocks: Divisor  # per dilation group
+    parts: tl.constexpr  # own boxes that a block stacks on this axis, one per warpgroup
+    own: Side
+    visited: Side
+    single: tl.constexpr  # one box spans all that a block sees, so its share of the mask never changes
+
+
+class Boxes(NamedTuple):
+    tiled: tl.constexpr
+    rows: tl.constexpr
+    columns: tl.constexpr
+    parts: tl.constexpr
+    axes: Triple
+    inner_heads: Divisor  # the heads count either fastest or slowest; the other divisor is 1
+    outer_heads: Divisor
+
+
+class Span(NamedTuple):
+    """A block on one axis, in positions within its dilation group."""
+
+    group: tl.tensor
+    size: tl.tensor
+    origin: tl.tensor
+    low: tl.tensor
+    high: tl.tensor
+
+
+class Block(NamedTuple):
+    batch: tl.tensor
+    head: tl.tensor
+    steps: tl.tensor
+    t: Span
+    y: Span
+    x: Span
+
+
+class Sight(NamedTuple):
+    """What each own token sees on one axis, and the range that all of them see."""
+
+    position: tl.tensor
+    low: tl.tensor
+    width: tl.tensor
+    common_low: tl.tensor
+    common_high: tl.tensor
+
+
+@triton.jit
+def _bounds(axis: Axis, size: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return keys_seen(tl.minimum(position, size - 1), size, axis.kernel, axis.stride, axis.causal)
+
+
+@triton.jit
+def _offsets(side: Side, index: tl.tensor) -> tl.tensor:
+    return index // side.pitch % side.extent
+
+
+@triton.jit
+def _place(axis: Axis, program: tl.tensor) -> tuple[tl.tensor, Span, tl.tensor]:
+    program, group = divide(program, axis.dilation)
+    program, block = divide(program, axis.blocks)
+    size = divide(axis.length - group + axis.dilation.value - 1, axis.dilation)[0]
+    origin = block * (axis.parts * axis.own.extent)
+    low = _bounds(axis, size, origin)[0]
+    high = _bounds(axis, size, origin + (axis.parts * axis.own.extent - 1))[1]
+    steps = 1 if axis.single else (high - low + (axis.visited.extent - 1)) // axis.visited.extent
+    return program, Span(group, size, origin, low, high), steps
+
+
+@triton.jit
+def locate_box(walk: Boxes, program: tl.tensor) -> Block:
+    program, inner_head = divide(program, walk.inner_heads)
+    program, x, x_steps = _place(walk.axes.x, program)
+    program, y, y_steps = _place(walk.axes.y, program)
+    program, t, t_steps = _place(walk.axes.t, program)
+    batch, outer_head = divide(program, walk.outer_heads)
+    return Block(batch, inner_head + outer_head, t_steps * y_steps * x_steps, t, y, x)
+
+
+@triton.jit
+def _edge(axis: Axis, span: Span, first: tl.tensor, end: tl.tensor, offsets: tl.tensor) -> Box:
+    """A box on one axis."""
+    return Box(span.group + first * axis.dilation.value, offsets * axis.dilation.value, offsets < end - first)
+
+
+@triton.jit
+def _box(t: Box, y: Box, x: Box) -> Box:
+    return Box(Triple(t.corner, y.corner, x.corner), Triple(t.offsets, y.offsets, x.offsets), t.real & y.real & x.real)
+
+
+@triton.jit
+def _first_owned(axis: Axis, span: Span, part: tl.constexpr) -> tl.tensor:
+    return span.origin + part * axis.own.extent if axis.parts > 1 else span.origin
+
+
+@triton.jit
+def _own_edge(axis: Axis, span: Span, part: tl.constexpr, rows: tl.tensor) -> Box:
+    return _edge(axis, span, _first_owned(axis, span, part), span.size, _offsets(axis.own, rows))
+
+
+@triton.jit
+def own_box(walk: Boxes, block: Block, part: tl.constexpr, rows: tl.tensor) -> Box:
+    t = _own_edge(walk.axes.t, block.t, part, rows)
+    y = _own_edge(walk.axes.y, block.y, part, rows)
+    x = _own_edge(walk.axes.x, block.x, part, rows)
+    return _box(t, y, x)
+
+
+@triton.jit
+def first_box(block: Block) -> Triple:
+    return Triple(block.t.low, block.y.low, block.x.low)
+
+
+@triton.jit
+def _carry(axis: Axis, span: Span, position: tl.tensor, carry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if not axis.single:
+        position = tl.where(carry, position + axis.visited.extent, position)
+        carry = position >= span.high
+        position = tl.where(carry, span.low, position)
+    return position, carry
+
+
+@triton.jit
+def next_box(walk: Boxes, block: Block, cursor: Triple) -> Triple:
+    x, carry = _carry(walk.axes.x, block.x, cursor.x, True)
+    y, carry = _carry(walk.axes.y, block.y, cursor.y, carry)
+    t, carry = _carry(walk.axes.t, block.t, cursor.t, carry)
+    return Triple(t, y, x)
+
+
+@triton.jit
+def _visited_edge(axis: Axis, span: Span, position: tl.tensor, columns: tl.tensor) -> Box:
+    return _edge(axis, span, position, span.high, _offsets(axis.visited, columns))
+
+
+@triton.jit
+def visited_box(walk: Boxes, block: Block, cursor: Triple, columns: tl.tensor) -> Box:
+    t = _visited_edge(walk.axes.t, block.t, cursor.t, columns)
+    y = _visited_edge(walk.axes.y, block.y, cursor.y, columns)
+    x = _visited_edge(walk.axes.x, block.x, cursor.x, columns)
+    return _box(t, y, x)
+
+
+@triton.jit
+def _sight(axis: Axis, span: Span, part: tl.constexpr, rows: tl.tensor) -> Sight:
+    first = _first_owned(axis, span, part)
+    position = tl.minimum(first + _offsets(axis.own, rows), span.size - 1)
+    low, high = _bounds(axis, span.size, position)
+    common_low = _bounds(axis, span.size, first + (axis.own.extent - 1))[0]
+    return Sight(position, low, high - low, common_low, _bounds(axis, span.size, first)[1])
+
+
+@triton.jit
+def sights(walk: Boxes, block: Block, part: tl.constexpr, rows: tl.tensor) -> Triple:
+    t = _sight(walk.axes.t, block.t, part, rows)
+    y = _sight(walk.axes.y, block.y, part, rows)
+    x = _sight(walk.axes.x, block.x, part, rows)
+    return Triple(t, y, x)
+
+
+@triton.jit
+def _sticks_out(axis: Axis, sight: Sight, position: tl.tensor) -> tl.tensor:
+    return (position < sight.common_low) | (position + axis.visited.extent > sight.common_high)
+
+
+@triton.jit
+def is_partial(walk: Boxes, sight: Triple, cursor: Triple) -> tl.tensor:
+    t = _sticks_out(walk.axes.t, sight.t, cursor.t)
+    return t | _sticks_out(walk.axes.y, sight.y, cursor.y) | _sticks_out(walk.axes.x, sight.x, cursor.x)
+
+
+@triton.jit
+def _sees(axis: Axis, sight: Sight, position: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    slot = (position - sight.low)[:, None] + _offsets(axis.visited, columns)[None, :]
+    return slot.to(tl.uint32) < sight.width.to(tl.uint32)[:, None]  # a negative slot wraps, so one test does for two
+
+
+@triton.jit
+def visible(walk: Boxes, sight: Triple, cursor: Triple, columns: tl.tensor) -> tl.tensor:
+    t = _sees(walk.axes.t, sight.t, cursor.t, columns)
+    return t & _sees(walk.axes.y, sight.y, cursor.y, columns) & _sees(walk.axes.x, sight.x, cursor.x, columns)
+
+
+@triton.jit
+def _positions(walk: Boxes, cursor: Triple, columns: tl.tensor) -> Triple:
+    t = cursor.t + _offsets(walk.axes.t.visited, columns)
+    y = cursor.y + _offsets(walk.axes.y.visited, columns)
+    x = cursor.x + _offsets(walk.axes.x.visited, columns)
+    return Triple(t, y, x)
+
+
+@triton.jit
+def add_bias(
+    walk: Boxes,
+    block: Block,
+    sight: Triple,
+    cursor: Triple,
+    columns: tl.tensor,
+    bias: Rows,
+    scores: tl.tensor,
+) -> tl.tensor:
+    """Add the table's entry for key minus query, which is centered on no offset. Hidden keys score minus infinity."""
+    center = distance(Triple(walk.axes.t.kernel - 1, walk.axes.y.kernel - 1, walk.axes.x.kernel - 1), bias.tokens)
+    theirs = distance(_positions(walk, cursor, columns), bias.tokens)
+    ours = distance(Triple(sight.t.position, sight.y.position, sight.x.position), bias.tokens)
+    entries = bias.data + (block.head * bias.head + center) + (theirs[None, :] - ours[:, None])
+    seen = visible(walk, sight, cursor, columns)
+    return tl.where(seen, scores + tl.load(entries, seen).to(tl.float32), float("-inf"))

@@ -1,0 +1,76 @@
+"""Reading and writing a box of tokens in the user's own layout."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Triple(NamedTuple):
+    """One of anything for each token axis. With fewer axes the leading ones are constants, which compile to nothing."""
+
+    t: Any
+    y: Any
+    x: Any
+
+
+class Rows(NamedTuple):
+    """A tensor of [batch, t, y, x, head, channel], by its strides."""
+
+    data: tl.tensor
+    batch: tl.tensor
+    tokens: Triple
+    head: tl.tensor
+    channel: tl.tensor
+    width: tl.constexpr
+    padded_width: tl.constexpr
+
+
+class Box(NamedTuple):
+    """Tokens, as one corner plus offsets. The offsets are the same at every step, so they are multiplied out once."""
+
+    corner: Triple
+    offsets: Triple
+    real: tl.tensor  # false past the edge
+
+
+@triton.jit
+def line(start: tl.tensor, end: tl.tensor, index: tl.tensor) -> Box:
+    """Consecutive tokens of a sequence."""
+    return Box(Triple(0, 0, start), Triple(0, 0, index), index < end - start)
+
+
+@triton.jit
+def distance(steps: Triple, strides: Triple) -> tl.tensor:
+    return steps.x * strides.x + steps.y * strides.y + steps.t * strides.t
+
+
+@triton.jit
+def addresses(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box) -> tl.tensor:
+    corner = rows.data + (batch * rows.batch + head * rows.head + distance(box.corner, rows.tokens))
+    return corner + distance(box.offsets, rows.tokens)
+
+
+@triton.jit
+def _elements(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, channels: tl.tensor) -> tl.tuple:
+    corner = rows.data + (batch * rows.batch + head * rows.head + distance(box.corner, rows.tokens))
+    offsets = distance(box.offsets, rows.tokens)[:, None] + channels[None, :] * rows.channel
+    real = box.real[:, None]
+    if rows.width < rows.padded_width:
+        real &= channels[None, :] < rows.width
+    return corner + offsets, real
+
+
+@triton.jit
+def load(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box) -> tl.tensor:
+    """[tokens, padded width], with zeros for what is not there."""
+    elements, real = _elements(rows, batch, head, box, tl.arange(0, rows.padded_width))
+    return tl.load(elements, real, other=0.0)
+
+
+@triton.jit
+def store(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, channels: tl.tensor, tile: tl.tensor) -> None:
+    elements, real = _elements(rows, batch, head, box, channels)
+    tl.store(elements, tile.to(rows.data.dtype.element_ty), real)

@@ -1,0 +1,159 @@
+"""A pattern cut into small dense problems, for the PyTorch path.
+
+A patch is a batch of blocks of queries, each with the keys that it can see. Indices count tokens in storage order.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, ceil_div
+from ninjaless.attention.tile_order import tile_order_index
+
+_BLOCK_SIDES = {1: (32, 128), 2: (8, 16), 3: (4, 8)}  # shortest and longest, by number of axes
+_TEXT_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Side:
+    """A batch of blocks on one axis, in positions within their dilation groups."""
+
+    axis: Axis
+    queries: Tensor  # [blocks, queries]
+    low: Tensor  # [blocks, queries]
+    keys: Tensor  # [blocks, keys]
+
+
+@dataclass(frozen=True)
+class Patch:
+    queries: Tensor  # [blocks, queries]
+    real: Tensor  # [blocks, queries]: false for those that only fill a block
+    keys: Tensor  # [blocks, keys]
+    visible: Tensor  # [blocks, queries or 1, keys]
+    sides: tuple[Side, ...] = ()
+
+    def destinations(self, length: int) -> Tensor:
+        """The token of each query in turn, or `length` for one that is not real."""
+        return torch.where(self.real, self.queries, length).flatten()
+
+    def bias_entries(self) -> Tensor:
+        """[blocks, queries, keys]: each pair's place in the flattened bias table."""
+        digits = [side.keys[:, None] - side.queries[..., None] + side.axis.kernel - 1 for side in self.sides]
+        return _row_major(digits, [2 * side.axis.kernel - 1 for side in self.sides]) * self.visible
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a block costs, and how many elements a patch may hold."""
+
+    device: torch.device
+    sequences: int  # batch times heads
+    width: int  # elements per gathered token
+
+    def blocks(self, queries: int, keys: int) -> int:
+        # The CPU is fastest while a patch stays in its caches; a GPU wants few, large operations.
+        elements = 2**21 if self.device.type == "cpu" else 2**26
+        return max(1, elements // max(1, self.sequences * (queries * keys + (queries + keys) * self.width)))
+
+
+def patches(pattern: Pattern, length: int, budget: Budget) -> Iterator[Patch]:
+    """Cover each of `length` queries once. Sliding tiles must have a single window."""
+    if isinstance(pattern, SlidingTiles):
+        return _tile_patches(pattern, length, budget)
+    return _neighborhood_patches(pattern, budget)
+
+
+def _block_side(axis: Axis, rank: int) -> int:
+    shortest, longest = _BLOCK_SIDES[rank]
+    side = min(max(axis.kernel, shortest), longest, axis.group_size())
+    if axis.stride <= side:
+        return int(axis.stride if axis.stride >= shortest else side // axis.stride * axis.stride)
+    return next((divisor for divisor in range(side, shortest - 1, -1) if axis.stride % divisor == 0), side)
+
+
+def _neighborhood_patches(pattern: Neighborhood, budget: Budget) -> Iterator[Patch]:
+    axes = pattern.axes
+    sides = [_block_side(axis, len(axes)) for axis in axes]
+    counts = [axis.dilation * ceil_div(axis.group_size(), side) for axis, side in zip(axes, sides, strict=True)]
+    per_patch = budget.blocks(math.prod(sides), math.prod(map(Axis.reach, axes, sides)))
+    one_window = all(axis.stride % side == 0 and not axis.causal for axis, side in zip(axes, sides, strict=True))
+    for first in range(0, math.prod(counts), per_patch):
+        blocks = torch.arange(first, min(first + per_patch, math.prod(counts)), device=budget.device)[:, None]
+        parts = [
+            _axis_patch(axis, sides[index], blocks // math.prod(counts[index + 1 :]) % counts[index])
+            for index, axis in enumerate(axes)
+        ]
+        lengths = [axis.length for axis in axes]
+        yield Patch(
+            queries=_row_major([part.queries for part in parts], lengths),
+            real=_all([part.real for part in parts]),
+            keys=_row_major([part.keys for part in parts], lengths),
+            visible=_all([part.visible[:, :1] if one_window else part.visible for part in parts]),
+            sides=tuple(part.sides[0] for part in parts),
+        )
+
+
+def _axis_patch(axis: Axis, side: int, blocks: Tensor) -> Patch:
+    group = blocks % axis.dilation
+    size = axis.group_size(group)
+    unclamped = blocks // axis.dilation * side + torch.arange(side, device=blocks.device)
+    queries = torch.minimum(unclamped, size - 1)
+    low, high = axis.keys_seen(queries, size)
+    keys = low[:, :1] + torch.arange(axis.reach(side), device=blocks.device)
+    return Patch(
+        queries=group + queries * axis.dilation,
+        real=unclamped < size,
+        keys=group + torch.minimum(keys, size - 1) * axis.dilation,
+        visible=(low[..., None] <= keys[:, None]) & (keys[:, None] < high[..., None]),
+        sides=(Side(axis, queries, low, keys),),
+    )
+
+
+def _crossed(outer: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
+    """Views that broadcast to every pairing of two axes' queries, and of their keys."""
+    if outer.dim() == 2:
+        return outer[:, :, None], inner[:, None]
+    return outer[:, :, None, :, None], inner[:, None, :, None]
+
+
+def _merged(crossed: Tensor) -> Tensor:
+    return crossed.flatten(1, 2) if crossed.dim() == 3 else crossed.flatten(3, 4).flatten(1, 2)
+
+
+def _row_major(digits: Sequence[Tensor], radices: Sequence[int]) -> Tensor:
+    number = digits[0]
+    for digit, radix in zip(digits[1:], radices[1:], strict=True):
+        number = _merged(torch.add(*_crossed(number * radix, digit)))
+    return number
+
+
+def _all(conditions: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(lambda outer, inner: _merged(torch.logical_and(*_crossed(outer, inner))), conditions)
+
+
+def _tile_patches(pattern: SlidingTiles, length: int, budget: Budget) -> Iterator[Patch]:
+    video, device = pattern.video_length, budget.device
+    stored_at = tile_order_index(pattern.canvas, pattern.tile, device).flatten()
+    text = torch.arange(video, video + pattern.text_length, device=device)
+    (window,) = pattern.windows
+    for patch in _neighborhood_patches(
+        pattern.as_neighborhood(window), replace(budget, width=budget.width + len(text))
+    ):
+        queries, keys = stored_at[patch.queries], stored_at[patch.keys]
+        visible = patch.visible & (keys >= 0)[:, None]
+        yield Patch(
+            queries=queries.clamp(min=0),
+            real=patch.real & (queries >= 0),
+            keys=torch.cat([keys.clamp(min=0), text.expand(len(keys), -1)], 1),
+            visible=torch.cat([visible, visible.new_ones(*visible.shape[:2], len(text))], 2),
+        )
+    every_key = torch.arange(video + pattern.text_length, device=device)[None]
+    for first in range(video, length, _TEXT_ROWS):
+        queries = torch.arange(first, min(first + _TEXT_ROWS, length), device=device)[None]
+        yield Patch(queries, queries >= 0, every_key, every_key[None] >= 0)

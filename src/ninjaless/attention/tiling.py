@@ -1,0 +1,136 @@
+"""Tile rules: pure functions from a problem and a GPU to the shape of a block's work."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, Triple, ceil_div
+from ninjaless.runtime.device import Gpu
+
+SMALL_WINDOW = 512  # keys; below it a block's time goes to loading and masking, not to products
+_SHORT_AXIS = 32
+
+
+class Widths(NamedTuple):
+    """The head dims, as they lie in shared memory."""
+
+    key: int
+    value: int
+    itemsize: int
+
+
+class Tile(NamedTuple):
+    rows: int  # own tokens of a warpgroup on Hopper, and of the whole block elsewhere
+    columns: int  # visited tokens per step
+    warps: int
+    stages: int
+    parts: int = 1  # warpgroups
+
+
+class BoxShapes(NamedTuple):
+    """How a tile's rows, parts and columns spread over three axes."""
+
+    own: Triple
+    parts: Triple
+    visited: Triple
+    pairs_per_token: float
+
+
+def padded_width(width: int) -> int:
+    """Tensor cores take a power of two, from 16."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths) -> Tile:
+    widest = max(widths.key, widths.value) * widths.itemsize
+    if pattern.volume < SMALL_WINDOW:
+        candidates = [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)]
+    else:
+        candidates = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2)]
+    if widest > 256 or widths.itemsize == 4:
+        candidates = [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)]
+    fitting = [tile for tile in candidates if _shared_memory(tile, widths) <= gpu.shared_memory]
+    return _cheapest(pattern, fitting or [Tile(16, 16, 2, 1)], handicap=1.15)
+
+
+def hopper_tile(pattern: Pattern) -> Tile:
+    return _cheapest(pattern, [Tile(64, 128, 4, 2, parts=3), Tile(64, 128, 4, 2, parts=2)], handicap=1.15)
+
+
+def _shared_memory(tile: Tile, widths: Widths) -> int:
+    copies = 2 if widths.itemsize == 4 else 1  # float32 operands are split in two
+    elements = tile.rows * widths.key + tile.stages * tile.columns * (widths.key + widths.value)
+    return copies * (elements + tile.rows * tile.columns) * widths.itemsize
+
+
+def _cheapest(pattern: Pattern, tiles: list[Tile], handicap: float) -> Tile:
+    """The tile that computes the fewest pairs, where each runs `handicap` times slower than the one before."""
+    costs = [pairs_per_token(pattern, tile) * handicap**rank for rank, tile in enumerate(tiles)]
+    return tiles[costs.index(min(costs))]
+
+
+def pairs_per_token(pattern: Pattern, tile: Tile) -> float:
+    """Scores computed for each own token, hidden ones included."""
+    if isinstance(pattern, SlidingTiles):
+        tokens, rows = math.prod(pattern.tile), tile.parts * tile.rows
+        return float(ceil_div(tokens, rows) * rows / tokens * pattern.volume)
+    return box_shapes(pattern, tile).pairs_per_token
+
+
+def three_axes(pattern: Neighborhood) -> tuple[Axis, ...]:
+    return (Axis(1, 1),) * (3 - len(pattern.axes)) + pattern.axes
+
+
+def box_shapes(pattern: Neighborhood, tile: Tile) -> BoxShapes:
+    """The boxes that waste the least. Ties go to the longest x, along which tokens adjoin."""
+    return _box_shapes(tuple(map(_typical, three_axes(pattern))), len(pattern.axes), tile)
+
+
+def _typical(axis: Axis) -> Axis:
+    """An undilated stand-in. All long axes get the same, so that a new image size keeps its compiled kernel."""
+    size = axis.group_size()
+    is_long = size > max(_SHORT_AXIS, 3 * axis.kernel // 2)
+    return axis._replace(length=0 if is_long else size, dilation=1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _box_shapes(axes: tuple[Axis, ...], rank: int, tile: Tile) -> BoxShapes:
+    best = None
+    for own, parts, visited in itertools.product(
+        *(_factorings(n, rank) for n in (tile.rows, tile.parts, tile.columns))
+    ):
+        sides = zip(axes, own, parts, visited, strict=True)
+        pairs = math.prod(_pairs_on_axis(axis, extent * count, step) for axis, extent, count, step in sides)
+        if best is None or pairs < 0.999 * best.pairs_per_token:
+            best = BoxShapes(own, parts, visited, pairs)
+    assert best is not None
+    return best
+
+
+def _factorings(number: int, rank: int) -> Iterator[Triple]:
+    divisors = [d for d in range(1, number + 1) if number % d == 0]
+    for t, y in itertools.product(divisors if rank > 2 else [1], divisors if rank > 1 else [1]):
+        if number % (t * y) == 0:
+            yield t, y, number // (t * y)
+
+
+@functools.lru_cache(maxsize=65536)
+def _pairs_on_axis(axis: Axis, own: int, visited: int) -> float:
+    if axis.length:
+        size, origins = axis.length, range(0, axis.length, own)
+        tokens = size
+    else:  # a long axis: blocks far from its ends, through one period of the stride
+        first = own * axis.stride * axis.kernel
+        size, origins = 4 * first, range(first, first + own * min(axis.stride, 64), own)
+        tokens = own * len(origins)
+    steps = sum(ceil_div(_span(axis, size, origin, own), visited) for origin in origins)
+    return float(steps * visited * own / tokens)
+
+
+def _span(axis: Axis, size: int, origin: int, own: int) -> int:
+    """How many positions a block sees."""
+    return int(axis.keys_seen(min(origin + own, size) - 1, size)[1] - axis.keys_seen(origin, size)[0])

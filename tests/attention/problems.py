@@ -1,0 +1,145 @@
+"""Seeded random attention problems, and their comparison with the dense reference."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+
+from ninjaless import attention
+from tests.accuracy import assert_as_good_as_pytorch
+from tests.attention import reference
+
+
+@dataclass
+class Problem:
+    op: str
+    tensors: dict
+    settings: dict
+
+    def ours(self, tensors):
+        lse = {"return_lse": True} if self.op == "neighborhood_attention" else {}
+        return getattr(attention, self.op)(**tensors, **self.settings, **lse)
+
+    def dense(self, tensors):
+        return getattr(reference, self.op)(**tensors, **self.settings)
+
+    def results(self, function, dtype=None, gradients=True):
+        """Outputs by name, and the gradients of one fixed random loss."""
+        tensors = {name: t.detach().to(dtype or t.dtype).requires_grad_(gradients) for name, t in self.tensors.items()}
+        outputs = function(tensors)
+        named = dict(zip(["out", "lse"], outputs if isinstance(outputs, tuple) else [outputs], strict=False))
+        if gradients:
+            generator = torch.Generator().manual_seed(0)
+            upstream = [torch.randn(t.shape, generator=generator).bfloat16().to(t) for t in named.values()]
+            grads = torch.autograd.grad(list(named.values()), list(tensors.values()), upstream)
+            named |= {f"grad of {name}": grad for name, grad in zip(tensors, grads, strict=True)}
+        return {name: result.detach() for name, result in named.items()}
+
+    def check(self, gradients=True):
+        ours = self.results(self.ours, gradients=gradients)
+        exact = self.results(self.dense, torch.float64, gradients)
+        if ours["out"].dtype == torch.float64:
+            torch.testing.assert_close(ours, exact, rtol=1e-9, atol=1e-11)
+            return
+        pytorch = self.results(self.dense, gradients=gradients)
+        assert ours["out"].is_contiguous()
+        for name in ours:
+            assert_as_good_as_pytorch(f"{name} of {self.settings}", ours[name], pytorch[name], exact[name])
+
+
+def random_tensor(rng, shape, dtype, device, layouts):
+    """Random values in one of the layouts that users pass. Memory between the elements holds NaN."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(rng.getrandbits(32))).to(device, dtype)
+    layout = rng.choice(layouts)
+    if layout == "contiguous":
+        return values
+    if layout == "transposed":
+        return values.transpose(1, -2).contiguous().transpose(1, -2)
+    if layout == "channels apart":
+        return values.mT.contiguous().mT
+    before, after = {"packed": (shape[-1], shape[-1]), "misaligned": (1, 2)}[layout]
+    return torch.nn.functional.pad(values, (before, after), value=torch.nan)[..., before:-after]
+
+
+ALIGNED = ["contiguous", "transposed", "packed"]
+ANY_LAYOUT = [*ALIGNED, *ALIGNED, "misaligned", "channels apart"]
+
+
+def _heads(rng, dims, for_hopper):
+    key_heads = rng.randint(1, 2)
+    dim = rng.choice([64, 128] if for_hopper else dims)
+    return (
+        key_heads * rng.choice([1, 1, 2]),
+        key_heads,
+        dim,
+        dim if for_hopper or rng.random() < 0.6 else rng.choice(dims),
+    )
+
+
+def _scale(rng, for_hopper):
+    return rng.choice([None, None, 0.25] + ([] if for_hopper else [None, -0.2]))
+
+
+def random_axis(rng, longest, dilate):
+    length = rng.randint(1, longest) if rng.random() < 0.2 else rng.randint(longest // 2, longest)
+    dilation = rng.randint(1, min(length, 4)) if dilate and rng.random() < 0.4 else 1
+    kernel = rng.randint(1, length // dilation)
+    return length, kernel, rng.randint(1, kernel) if rng.random() < 0.4 else 1, dilation, rng.random() < 0.3
+
+
+def neighborhood_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16, 24), for_hopper=False):
+    rng = random.Random(seed)
+    rank = seed % 3 + 1
+    axes = [random_axis(rng, round(tokens ** (1 / rank)), not for_hopper) for _ in range(rank)]
+    lengths, kernel, stride, dilation, causal = zip(*axes, strict=True)
+    heads, key_heads, dim, value_dim = _heads(rng, dims, for_hopper)
+    batch = rng.randint(1, 2)
+    shapes = {
+        "q": (batch, *lengths, heads, dim),
+        "k": (batch, *lengths, key_heads, dim),
+        "v": (batch, *lengths, key_heads, value_dim),
+    }
+    if rng.random() < 0.35:
+        more = rng.randint(1, max(2, tokens // 5))
+        shapes |= {
+            "additional_keys": (batch, more, key_heads, dim),
+            "additional_values": (batch, more, key_heads, value_dim),
+        }
+    layouts = ALIGNED if for_hopper else ANY_LAYOUT
+    tensors = {name: random_tensor(rng, shape, dtype, device, layouts) for name, shape in shapes.items()}
+    if not for_hopper and rng.random() < 0.35:
+        tensors["bias"] = random_tensor(
+            rng, (heads, *(2 * k - 1 for k in kernel)), dtype, device, ["contiguous", "misaligned"]
+        )
+    settings = {"kernel_size": kernel, "stride": stride, "dilation": dilation, "is_causal": causal}
+    return Problem("neighborhood_attention", tensors, settings | {"scale": _scale(rng, for_hopper)})
+
+
+def sliding_tile_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16, 24), for_hopper=False):
+    rng = random.Random(seed)
+    longest = round(tokens ** (1 / 3))
+    canvas = tuple(rng.randint(longest // 2, longest + 1) for _ in range(3))
+    tile = tuple(rng.randint(max(2, longest // 5), longest * 2 // 3 + 1) for _ in range(3))
+    heads, key_heads, dim, value_dim = _heads(rng, dims, for_hopper)
+    windows = [tuple(rng.choice([1, 1, 2, 3, 5]) for _ in range(3)) for _ in range(heads)]
+    after_video = rng.choice([0, rng.randint(1, max(2, tokens // 6))])
+    batch, length = rng.randint(1, 2), math.prod(canvas) + after_video
+    shapes = {
+        "q": (batch, heads, length, dim),
+        "k": (batch, key_heads, length, dim),
+        "v": (batch, key_heads, length, value_dim),
+    }
+    layouts = ALIGNED if for_hopper else ANY_LAYOUT
+    tensors = {name: random_tensor(rng, shape, dtype, device, layouts) for name, shape in shapes.items()}
+    settings = {
+        "window": windows if rng.random() < 0.7 else windows[0],
+        "canvas": canvas,
+        "tile": tile,
+        "text_length": rng.choice([after_video, rng.randint(0, after_video)]),
+        "scale": _scale(rng, for_hopper),
+    }
+    return Problem("sliding_tile_attention", tensors, settings)
+
+
+KINDS = [neighborhood_problem, sliding_tile_problem]

@@ -1,0 +1,98 @@
+"""Dense attention under an explicit mask. It shares no code with the package."""
+
+import functools
+import itertools
+import math
+
+import torch
+
+
+def window(query, length, kernel, stride, dilation, causal):
+    """The keys that one query sees along one axis."""
+    group = list(range(query % dilation, length, dilation))
+    position = group.index(query)
+    first_sharer = position - position % stride
+    if causal:
+        leader = min(first_sharer + stride - 1, len(group) - 1)
+        return [key for key in group[max(leader - kernel + 1, 0) :] if key <= query]
+    leader = min(first_sharer + stride // 2, len(group) - 1)
+    start = min(range(len(group) - kernel + 1), key=lambda start: abs(start + kernel // 2 - leader))
+    return group[start : start + kernel]
+
+
+def neighborhood_mask(lengths, kernel_size, stride, dilation, is_causal):
+    mask = torch.ones(1, 1)
+    for length, *settings in zip(lengths, kernel_size, stride, dilation, is_causal, strict=True):
+        on_axis = torch.zeros(length, length)
+        for query in range(length):
+            on_axis[query, window(query, length, *settings)] = 1
+        mask = torch.kron(mask, on_axis)
+    return mask.bool()
+
+
+def dense_bias(bias, lengths, kernel_size, dilation):
+    """[heads, queries, keys]; entries for hidden pairs are arbitrary."""
+    coordinates = torch.tensor(list(itertools.product(*map(range, lengths))), device=bias.device)
+    offsets = (coordinates[None] - coordinates[:, None]).unbind(-1)
+    index = [(o // d + k - 1).clamp(0, 2 * k - 2) for o, k, d in zip(offsets, kernel_size, dilation, strict=True)]
+    return bias[(slice(None), *index)]
+
+
+@functools.cache
+def tile_order(canvas, tile):
+    """Every (t, h, w), in the order in which they are stored."""
+    tokens = itertools.product(*map(range, canvas))
+    return sorted(tokens, key=lambda token: ([i // side for i, side in zip(token, tile, strict=True)], token))
+
+
+def sliding_tile_mask(window, canvas, tile, text_length, length, rows=None):
+    rows = torch.arange(length) if rows is None else rows
+    tiles = torch.tensor(tile_order(canvas, tile)) // torch.tensor(tile)
+    video = len(tiles)
+    mask = torch.ones(len(rows), length, dtype=torch.bool)
+    for axis, extent in enumerate(window):
+        count, radius = math.ceil(canvas[axis] / tile[axis]), extent // 2
+        if 2 * radius + 1 < count:
+            center = tiles[rows[rows < video], axis].clamp(radius, count - 1 - radius)
+            mask[rows < video, :video] &= (center[:, None] - tiles[None, :, axis]).abs() <= radius
+    mask[:, video + text_length :] = False
+    return mask
+
+
+def attention(q, k, v, mask, scale=None, bias=0):
+    """On [batch, heads, tokens, dim], all in the inputs' dtype. Returns the output and the log-sum-exp."""
+    k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale) + bias
+    scores = scores.masked_fill(~mask.to(q.device), -torch.inf)
+    return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
+
+
+def neighborhood_attention(
+    q,
+    k,
+    v,
+    kernel_size,
+    stride,
+    dilation,
+    is_causal,
+    scale=None,
+    bias=None,
+    additional_keys=None,
+    additional_values=None,
+):
+    lengths = q.shape[1:-2]
+    mask = neighborhood_mask(lengths, kernel_size, stride, dilation, is_causal)
+    bias = torch.zeros(mask.shape).to(q) if bias is None else dense_bias(bias, lengths, kernel_size, dilation)
+    queries, keys, values = (t.flatten(1, -3) for t in (q, k, v))
+    if additional_keys is not None:
+        keys, values = torch.cat([keys, additional_keys], 1), torch.cat([values, additional_values], 1)
+        more = (0, additional_keys.shape[1])
+        mask, bias = torch.nn.functional.pad(mask, more, value=True), torch.nn.functional.pad(bias, more)
+    out, lse = attention(*(t.transpose(1, 2) for t in (queries, keys, values)), mask, scale, bias)
+    return out.transpose(1, 2).unflatten(1, lengths), lse.transpose(1, 2).unflatten(1, lengths)
+
+
+def sliding_tile_attention(q, k, v, window, canvas, tile, text_length=0, scale=None):
+    windows = [window] if isinstance(window[0], int) else window
+    masks = [sliding_tile_mask(each, canvas, tile, text_length, q.shape[2]) for each in windows]
+    return attention(q, k, v, torch.stack(masks), scale)[0]

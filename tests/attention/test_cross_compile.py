@@ -1,0 +1,105 @@
+"""Every kernel, compiled for every architecture from the plan that a real call would make."""
+
+import collections
+import importlib
+import pkgutil
+import re
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+
+from ninjaless.attention import kernels, launches
+from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
+from ninjaless.attention.problem import Inputs
+from ninjaless.runtime.device import KNOWN_GPUS, OLDEST_GLUON, triton_release
+from tests.compiling import assert_fit_for, planned_launches
+
+HUNYUAN = SlidingTiles((30, 48, 80), (6, 8, 8), ((3, 3, 3), (5, 6, 1)), text_length=256)
+IMAGE = Neighborhood((Axis(56, 7), Axis(56, 7)))
+VIDEO = Neighborhood((Axis(30, 18, 16), Axis(48, 24, 8), Axis(80, 24, 8)))
+EVERYTHING = Neighborhood((Axis(9, 4, 2, 2, causal=True), Axis(20, 5, 1, 3), Axis(33, 8, 3)))
+SEQUENCE = Neighborhood((Axis(4096, 1024, causal=True),))
+
+needs_gluon = pytest.mark.skipif(triton_release() < OLDEST_GLUON, reason="Gluon needs Triton 3.6")
+
+
+def meta_inputs(pattern, dtype, dim, value_dim=None, bias=False, additional=False, batch=2):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    value_dim = value_dim or dim
+    tiled = isinstance(pattern, SlidingTiles)
+    lengths = [pattern.video_length + 256] if tiled else [axis.length for axis in pattern.axes]
+    return Inputs(
+        *(empty(batch, *lengths, 2, width) for width in (dim, dim, value_dim)),
+        empty(2, *(2 * axis.kernel - 1 for axis in pattern.axes)) if bias else None,
+        *((empty(batch, 77, 2, dim), empty(batch, 77, 2, value_dim)) if additional else ()),
+    )
+
+
+def forward_launch(plan, arch, pattern, inputs):
+    out = inputs.query.new_empty((*inputs.query.shape[:-1], inputs.value.shape[-1]))
+    (launch,) = planned_launches(arch, plan, *inputs, out, out[..., 0].float(), pattern, 0.1)
+    return launch
+
+
+PORTABLE = {
+    "tiles": (HUNYUAN, torch.bfloat16, 128),
+    "image": (IMAGE, torch.float16, 32),
+    "widest": (SEQUENCE, torch.bfloat16, 256),
+    "widest float32": (IMAGE, torch.float32, 256),
+    "everything": (EVERYTHING, torch.float32, 12, 40, True, True),
+}
+HOPPER = {
+    "tiles": (HUNYUAN, torch.bfloat16, 128),
+    "video": (VIDEO, torch.float16, 64, 64, False, True),
+    "sequence": (SEQUENCE, torch.bfloat16, 128),
+}
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize("case", PORTABLE)
+def test_portable_kernels(case, arch):
+    pattern, *tensors = PORTABLE[case]
+    assert_fit_for(arch, forward_launch(launches.portable_forward, arch, pattern, meta_inputs(pattern, *tensors)))
+
+
+@needs_gluon
+@pytest.mark.parametrize("case", HOPPER)
+def test_hopper_kernels(case):
+    pattern, *tensors = HOPPER[case]
+    ptx = assert_fit_for(90, forward_launch(launches.hopper_forward, 90, pattern, meta_inputs(pattern, *tensors)))
+    assert "wgmma" in ptx
+    assert "cp.async.bulk.tensor.5d" in ptx
+
+
+def test_loads_are_vectors_only_where_rows_are_aligned():
+    def uses_16_byte_copies(inputs):
+        ptx = assert_fit_for(80, forward_launch(launches.portable_forward, 80, IMAGE, inputs))
+        return bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10|ld\.global\.v4\.b32", ptx))
+
+    aligned = meta_inputs(IMAGE, torch.float16, 32)
+    shifted = meta_inputs(IMAGE, torch.float16, 40).query[..., 1:33]
+    assert uses_16_byte_copies(aligned)
+    assert not uses_16_byte_copies(Inputs(shifted, shifted, shifted))
+
+
+def test_new_sizes_compile_nothing():
+    def cubin(batch, height, width):
+        pattern = Neighborhood((Axis(height, 7), Axis(width, 7)))
+        inputs = meta_inputs(pattern, torch.float16, 32, batch=batch)
+        return forward_launch(launches.portable_forward, 90, pattern, inputs).compile(90)
+
+    assert cubin(2, 56, 56) is cubin(1, 97, 131) is cubin(16, 640, 33)
+
+
+@needs_gluon
+def test_jit_functions_have_distinct_names():
+    """Triton 3.3 tells functions apart by their bare names."""
+    modules = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
+    functions = {f.fn for module in modules for f in vars(module).values() if type(f) is triton.JITFunction}
+    assert [name for name, count in collections.Counter(f.__name__ for f in functions).items() if count > 1] == []

@@ -1,0 +1,62 @@
+import itertools
+import math
+import random
+
+import pytest
+import torch
+
+from ninjaless.attention import from_tile_order, neighborhood_attention, sliding_tile_attention, to_tile_order
+from ninjaless.attention.geometry import Axis
+from tests.attention import reference
+
+
+def small_axes():
+    for length, kernel, stride, causal in itertools.product(range(1, 19), range(1, 10), range(1, 10), [False, True]):
+        if stride <= kernel <= length:
+            yield Axis(length, kernel, stride, causal=causal)
+
+
+def test_windows_match_the_reference():
+    for axis in small_axes():
+        for query in range(axis.length):
+            assert list(range(*axis.keys_seen(query, axis.length))) == reference.window(query, *axis)
+
+
+def test_reach_bounds_what_a_block_sees():
+    for axis, side in itertools.product(small_axes(), [1, 2, 3, 4, 6, 8]):
+        for first in range(0, axis.length, side):
+            last = min(first + side, axis.length) - 1
+            assert axis.keys_seen(last, axis.length)[1] - axis.keys_seen(first, axis.length)[0] <= axis.reach(side)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tile_order(seed):
+    rng = random.Random(seed)
+    canvas, tile = (tuple(rng.randint(1, 7) for _ in range(3)) for _ in range(2))
+    text = [(-1, -1, index) for index in range(rng.randint(0, 3))]
+    natural = torch.tensor([*itertools.product(*map(range, canvas)), *text])
+    tiled = to_tile_order(natural, canvas, tile)
+    assert list(map(tuple, tiled.tolist())) == reference.tile_order(canvas, tile) + text
+    assert torch.equal(from_tile_order(tiled, canvas, tile), natural)
+
+
+def test_sliding_tiles_are_strided_neighborhoods():
+    canvas, tile = (6, 8, 15), (2, 2, 3)
+    inputs = torch.randn(3, 1, *canvas, 2, 8, dtype=torch.float64)
+    expected = neighborhood_attention(*inputs, kernel_size=(2, 6, 9), stride=tile)
+    tiled = to_tile_order(inputs.reshape(3, 1, math.prod(canvas), 2, 8).transpose(2, 3), canvas, tile)
+    out = from_tile_order(sliding_tile_attention(*tiled, (1, 3, 3), canvas=canvas, tile=tile), canvas, tile)
+    torch.testing.assert_close(out.transpose(1, 2).reshape(expected.shape), expected)
+
+
+def test_reciprocals_divide_exactly():
+    pytest.importorskip("triton")
+    from ninjaless.attention.walks import divisor
+
+    rng = random.Random(0)
+    for value in [*range(1, 200), 2**30, 2**31 - 1, *(rng.randrange(1, 2**31) for _ in range(200))]:
+        _, reciprocal, shift = divisor(value)
+        last_multiple = (2**31 - 1) // value * value
+        assert -(2**31) <= reciprocal < 2**31
+        for dividend in (0, value - 1, value, last_multiple - 1, last_multiple, 2**31 - 1):
+            assert 2 * dividend * (reciprocal % 2**32) >> 32 + shift == dividend // value

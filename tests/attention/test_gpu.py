@@ -1,0 +1,134 @@
+import math
+
+import pytest
+import torch
+
+import ninjaless
+from ninjaless.attention import neighborhood_attention, sliding_tile_attention
+from tests.accuracy import assert_as_good_as_pytorch
+from tests.attention import reference
+from tests.attention.golden import golden_cases
+from tests.attention.problems import KINDS, Problem
+
+pytestmark = pytest.mark.gpu
+
+DIMS = (8, 12, 32, 40, 64, 96, 128, 200, 256)
+HALVES = (torch.bfloat16, torch.float16)
+
+
+@pytest.fixture(params=["triton", "hopper"])
+def path(request):
+    if request.param == "hopper":
+        request.getfixturevalue("hopper")
+    with ninjaless.force_path(request.param):
+        yield request.param
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+
+
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("kind", KINDS)
+def test_portable_kernels(kind, seed):
+    dtype = (*HALVES, torch.bfloat16, torch.float32)[seed % 4]
+    with ninjaless.force_path("triton"):
+        kind(seed, dtype, "cuda", tokens=3000, dims=DIMS).check()
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("kind", KINDS)
+def test_hopper_kernels(kind, seed):
+    with ninjaless.force_path("hopper"):
+        kind(seed, HALVES[seed % 2], "cuda", tokens=4000, for_hopper=True).check()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_float64_takes_the_torch_path(kind):
+    with ninjaless.force_path("torch"):
+        kind(1, torch.float64, "cuda").check()
+    problem = kind(1, torch.float64, "cuda")
+    assert "float64" in ninjaless.which_path(problem.ours, problem.tensors).reason
+
+
+@pytest.mark.parametrize(("settings", "tensors"), golden_cases("fused_0.21.7")[::3])
+def test_matches_natten(settings, tensors):
+    query, key, value = (tensors[name].cuda() for name in ("query", "key", "value"))
+    more = {name: tensor.cuda() for name, tensor in tensors.items() if name.startswith("additional")}
+    out, lse = neighborhood_attention(query, key, value, **settings, **more, return_lse=True)
+    torch.testing.assert_close((out.cpu(), lse.cpu()), (tensors["out"], tensors["lse"]), rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("canvas", [(30, 48, 80), (21, 45, 80)])
+def test_a_hunyuan_layer(path, canvas):
+    windows, video = [(5, 3, 3), (1, 6, 10), (3, 3, 5), (5, 1, 10), (5, 6, 1)], math.prod(canvas)
+    q, k, v = randn(3, 1, 5, video + 396, 128)
+    k[:, :, video + 300 :] = v[:, :, video + 300 :] = torch.nan
+    out = sliding_tile_attention(q, k, v, windows, canvas=canvas, text_length=300)
+    rows = torch.cat([torch.arange(0, video + 396, 97), torch.tensor([video - 1, video, video + 395])])
+    masks = [reference.sliding_tile_mask(w, canvas, (6, 8, 8), 300, video + 396, rows) for w in windows]
+    inputs = q[:, :, rows], k.nan_to_num(), v.nan_to_num()
+    pytorch, exact = (
+        reference.attention(*(t.to(d) for t in inputs), torch.stack(masks))[0] for d in (q.dtype, torch.float64)
+    )
+    assert out.isfinite().all()
+    assert_as_good_as_pytorch("out", out[:, :, rows], pytorch, exact)
+
+
+def test_huge_scores_stay_finite(path):
+    q, k, v = randn(3, 1, 40, 40, 2, 64)
+    problem = Problem("neighborhood_attention", {"q": q * 2**20, "k": k * 2**20, "v": v}, WINDOW)
+    out, exact = problem.ours(problem.tensors)[0], problem.results(problem.dense, torch.float64, False)["out"]
+    torch.testing.assert_close(out.double(), exact)
+
+
+WINDOW = {"kernel_size": (23, 23), "stride": (1, 1), "dilation": (1, 1), "is_causal": (False, False)}
+
+
+def test_broadcast_inputs(path):
+    q, k, v = randn(3, 2, 40, 40, 2, 64)
+    Problem(
+        "neighborhood_attention", {"q": q, "k": k[:1].expand_as(q), "v": v[..., :1, :].expand_as(q)}, WINDOW
+    ).check()
+
+
+def test_extra_memory_is_the_output_and_lse(path):
+    q, k, v = randn(2, 128, 128, 3, 4, 64).unbind(3)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out, lse = neighborhood_attention(q, k, v, 23, return_lse=True)
+    assert torch.cuda.max_memory_allocated() - before <= 1.05 * (out.nbytes + lse.nbytes)
+
+
+def test_the_same_bits_on_every_run_stream_and_replay(path):
+    q, k, v = randn(3, 1, 2, 12 * 16 * 24 + 50, 64)
+
+    def attend():
+        return sliding_tile_attention(q, k, v, [(1, 1, 3), (3, 1, 1)], canvas=(12, 16, 24), text_length=33)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = attend()
+    for _ in range(3):
+        q.normal_()
+        graph.replay()
+        assert torch.equal(replayed, attend())
+
+
+def test_the_automatic_path(hopper):
+    q = randn(1, 64, 64, 2, 128)
+
+    def route(*args, **kwargs):
+        return ninjaless.which_path(neighborhood_attention, *args, **kwargs)
+
+    assert route(q, q, q, 31).path == "hopper"
+    assert route(q, q, q, 7).path == "triton"
+    assert route(q, q, q, 31, dilation=2) == ("triton", "the Hopper kernel takes no dilation")
+    assert "16 bytes" in route(q[..., 1:65], q[..., :64], q[..., :64], 31).reason
+
+
+def test_an_empty_batch(path):
+    q = randn(0, 40, 40, 2, 64).requires_grad_()
+    out = neighborhood_attention(q, q, q, 23)
+    assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+pytest.register_assert_rewrite("tests.accuracy", "tests.compiling", "tests.processes", "tests.attention.problems")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreted") and not INTERPRETING:
+        pytest.skip("run with: TRITON_INTERPRET=1 pytest -m interpreted")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    """In this mode torch.empty fills with NaN, so an element that no kernel writes cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def hopper():
+    from ninjaless.runtime.device import hopper_obstacle
+
+    if obstacle := hopper_obstacle(torch.device("cuda", 0)):
+        pytest.skip(obstacle)

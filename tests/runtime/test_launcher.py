@@ -1,0 +1,107 @@
+import ctypes
+import threading
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+import triton.language as tl
+
+from ninjaless.runtime.arguments import Constant, Integer, Pointer
+from ninjaless.runtime.cubin import parameter_sizes
+from ninjaless.runtime.launcher import _Frame, check_layout
+from ninjaless.runtime.plans import Launch, planned
+from tests.compiling import planned_launches
+from tests.processes import run_python
+
+
+@triton.jit
+def _affine(source, target, count, factor, offset, block: tl.constexpr):
+    index = tl.program_id(0) * block + tl.arange(0, block)
+    tl.store(target + index, tl.load(source + index, index < count) * factor + offset, index < count)
+
+
+@planned
+def affine(gpu, source, target, factor, offset, block=128):
+    (count,) = source.shape
+    arguments = Pointer(source), Pointer(target), count, factor, Integer(offset, wide=True), Constant(block)
+    return Launch(_affine, triton.cdiv(count, block), arguments, {"num_warps": 4})
+
+
+def compiled():
+    (launch,) = planned_launches(80, affine, torch.empty(9), torch.empty(9), 2.0, 3)
+    return launch, launch.compile(80)
+
+
+def test_the_packed_layout_is_the_cubins_own():
+    launch, cubin = compiled()
+    assert parameter_sizes(cubin.image, cubin.symbol)[:5] == [8, 8, 4, 4, 8]
+    check_layout(cubin.image, cubin.symbol, launch.parameters(cubin))
+    with pytest.raises(RuntimeError, match=r"takes parameters of \[8, 8, 4, 4, 8.*packs \[8, 8, 8, 4, 8"):
+        check_layout(cubin.image, cubin.symbol, ["Q", "Q", "q", *launch.parameters(cubin)[3:]])
+
+
+def test_each_thread_packs_into_its_own_frame():
+    frame = _Frame([b"abc", "2s", b"d", "4s"])
+
+    def contents():
+        return [ctypes.string_at(address, size) for address, size in zip(frame.table, [3, 2, 1, 4], strict=True)]
+
+    frame.buffer[:6] = b"xy1234"
+    seen = []
+    thread = threading.Thread(target=lambda: seen.extend(contents()))
+    thread.start()
+    thread.join()
+    assert contents() == [b"abc", b"xy", b"d", b"1234"]
+    assert seen == [b"abc", bytes(2), b"d", bytes(4)]
+
+
+def test_compiles_with_no_tools_and_only_once(tmp_path):
+    code = """
+        import triton
+        compile, calls = triton.compile, []
+        triton.compile = lambda *args, **kwargs: calls.append(1) or compile(*args, **kwargs)
+        from tests.runtime.test_launcher import compiled
+        print(compiled()[1].image[1:4].decode(), len(calls))
+    """
+    settings = {"PATH": "", "CC": None, "NINJALESS_CACHE": tmp_path / "ours", "TRITON_CACHE_DIR": tmp_path / "triton"}
+    assert [run_python(code, **settings) for _ in range(2)] == ["ELF 1", "ELF 0"]
+
+
+@pytest.mark.gpu
+def test_threads_on_their_own_streams_and_devices():
+    results = {}
+
+    def work(number):
+        device = torch.device("cuda", number % torch.cuda.device_count())
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            a, b = torch.full((2, 100_000), float(number), device=device)
+            for _ in range(200):
+                affine(a, b, 1.0, 1)
+                affine(b, a, 1.0, 2)
+            results[number] = a.unique().tolist()
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {number: [number + 600] for number in range(4)}
+
+
+@pytest.mark.gpu
+def test_a_thread_with_no_context_launches():
+    source, target = torch.ones(2, 10, device="cuda")
+    thread = threading.Thread(target=affine, args=(source, target, 2.0, 3))
+    thread.start()
+    thread.join()
+    assert target.tolist() == [5] * 10
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_fails_names_the_override():
+    source = torch.ones(10, device="cuda")
+    with pytest.raises(RuntimeError, match="NINJALESS_PATH=torch"):
+        affine(source, source, 2.0, 3, 100)  # Triton takes only powers of two
