@@ -1,0 +1,3 @@
+from ninjaless.cli import main
+
+main()

@@ -1,0 +1,139 @@
+"""The attention benchmark cases. All are bfloat16, on random data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ninjaless
+from ninjaless.attention import neighborhood_attention, read_mask_strategy, sliding_tile_attention
+from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles, Triple
+from ninjaless.bench import attention_peers as peers
+from ninjaless.bench.attention_peers import Attention
+from ninjaless.bench.cases import Call, Case, Peer, Trial
+
+HUNYUAN = SlidingTiles(canvas=(30, 48, 80), tile=(6, 8, 8), windows=((3, 3, 3),), text_length=256)
+HUNYUAN_HEADS, HUNYUAN_DIM = 24, 128
+
+
+def random_inputs(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
+    return [torch.randn(tuple(shape), dtype=dtype, device=device) for _ in range(3)]
+
+
+def sliding_tiles(pattern: SlidingTiles) -> Attention:
+    window: Any = pattern.windows if len(pattern.windows) > 1 else pattern.windows[0]
+    settings: dict[str, Any] = {"canvas": pattern.canvas, "tile": pattern.tile, "text_length": pattern.text_length}
+    return lambda q, k, v: sliding_tile_attention(q, k, v, window, **settings)
+
+
+def neighborhood(pattern: Neighborhood) -> Attention:
+    _, kernel, stride, _, _ = zip(*pattern.axes, strict=True)
+    return lambda q, k, v: neighborhood_attention(q, k, v, kernel, stride=stride)
+
+
+class _Workload:
+    """One forward pass of any implementation."""
+
+    products = 2  # matrix products per visible pair
+    tensors = 4  # of q's size, moved
+
+    def call(self, attention: Attention, inputs: Sequence[Tensor]) -> Call:
+        return lambda: attention(*inputs)
+
+    def trial(self, ours: Attention, inputs: list[Tensor], pairs: int, others: dict[str, Peer]) -> Trial:
+        call = self.call(ours, inputs)
+        if ninjaless.which_path(call).path == "hopper":
+            others = {**others, "ninjaless, portable kernel": Peer(lambda: ninjaless.force_path("triton")(call))}
+        return Trial(call, self.tensors * inputs[0].nbytes, 2 * self.products * pairs * inputs[0].shape[-1], others)
+
+
+def _hunyuan_inputs(device: torch.device) -> list[Tensor]:
+    return random_inputs((1, HUNYUAN_HEADS, HUNYUAN.video_length + HUNYUAN.text_length, HUNYUAN_DIM), device)
+
+
+def _hunyuan_pairs(windows: Sequence[Triple]) -> int:
+    video, text = HUNYUAN.video_length, HUNYUAN.text_length
+    return sum(video * (HUNYUAN.as_neighborhood(window).volume + 2 * text) + text * text for window in windows)
+
+
+def _sta(work: _Workload, device: torch.device) -> Trial:
+    inputs = _hunyuan_inputs(device)
+    others = {
+        "fastvideo-kernel": Peer(lambda: work.call(peers.fastvideo(HUNYUAN, HUNYUAN_HEADS), inputs)),
+        "FlexAttention": Peer(lambda: work.call(peers.flex_sliding_tiles(HUNYUAN, device), inputs)),
+        "dense SDPA": Peer(lambda: work.call(peers.dense, inputs), same_result=False),
+    }
+    return work.trial(sliding_tiles(HUNYUAN), inputs, _hunyuan_pairs(HUNYUAN.windows * HUNYUAN_HEADS), others)
+
+
+def _sta_step(layers: list[list[Triple]], device: torch.device) -> Trial:
+    inputs = _hunyuan_inputs(device)
+
+    def each_layer(implementation: Callable[[SlidingTiles], Attention]) -> Call:
+        *earlier, last = (implementation(HUNYUAN._replace(windows=tuple(windows))) for windows in layers)
+
+        def call() -> Tensor:
+            for attention in earlier:
+                attention(*inputs)
+            return last(*inputs)
+
+        return call
+
+    pairs = sum(map(_hunyuan_pairs, layers))
+    fastvideo = Peer(lambda: each_layer(functools.partial(peers.fastvideo, heads=HUNYUAN_HEADS)))
+    moved = 4 * len(layers) * inputs[0].nbytes
+    return Trial(each_layer(sliding_tiles), moved, 4 * pairs * HUNYUAN_DIM, {"fastvideo-kernel": fastvideo})
+
+
+def _na(
+    work: _Workload, shape: tuple[int, ...], kernel: Sequence[int], stride: Sequence[int], device: torch.device
+) -> Trial:
+    pattern = Neighborhood(tuple(map(Axis, shape[1:-2], kernel, stride)))
+    inputs = random_inputs(shape, device)
+
+    def flex() -> Call:
+        peer = peers.FlexNeighborhood(pattern, device)
+        return work.call(peer.attention, [peer.reorder(tensor) for tensor in inputs])
+
+    def dense() -> Call:
+        return work.call(peers.dense, [peers.heads_first(tensor).contiguous() for tensor in inputs])
+
+    others = {"natten": Peer(lambda: work.call(peers.natten(pattern), inputs))}
+    others |= (
+        {"FlexAttention": Peer(flex, same_result=False)}
+        if len(kernel) == 2
+        else {"dense SDPA": Peer(dense, same_result=False)}
+    )
+    return work.trial(neighborhood(pattern), inputs, math.prod(shape[:-1]) * pattern.volume, others)
+
+
+_NEIGHBORHOODS = {
+    "na3d-strided": ((1, 30, 48, 80, 24, 128), (18, 24, 24), (16, 8, 8)),
+    "na3d-sliding": ((1, 30, 48, 80, 24, 128), (18, 24, 24), (1, 1, 1)),
+    "na2d-dinat": ((64, 56, 56, 2, 32), (7, 7), (1, 1)),
+    "na2d-hdit": ((8, 128, 128, 4, 64), (7, 7), (1, 1)),
+}
+
+
+def times(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def cases(mask_strategy: Path | None = None) -> list[Case]:
+    forward = _Workload()
+    hunyuan = "canvas 30x48x80 and 256 text tokens, 24 heads of 128"
+    found = [Case("sta-hunyuan", f"{hunyuan}, window 3x3x3 tiles", functools.partial(_sta, forward))]
+    if mask_strategy:
+        layers = read_mask_strategy(mask_strategy)[-1]
+        about = f"{hunyuan}; the {len(layers)} layers of the strategy's last step"
+        found.append(Case("sta-hunyuan-step", about, functools.partial(_sta_step, layers)))
+    for name, (shape, kernel, stride) in _NEIGHBORHOODS.items():
+        about = f"{times(shape)}, kernel {times(kernel)}, stride {times(stride)}"
+        found.append(Case(name, about, functools.partial(_na, forward, shape, kernel, stride)))
+    return found

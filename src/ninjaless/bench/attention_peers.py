@@ -1,0 +1,96 @@
+"""Other implementations of local attention. Each function takes q, k and v, as ninjaless does, and returns a result."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ninjaless.attention import from_tile_order, to_tile_order
+from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+_FLEX_BLOCK = 128
+
+
+def heads_first(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1, -3).transpose(1, 2)
+
+
+def coordinates(index: Tensor, lengths: list[int]) -> list[Tensor]:
+    return [index // math.prod(lengths[axis + 1 :]) % length for axis, length in enumerate(lengths)]
+
+
+def sees(axes: tuple[Axis, ...], query: list[Tensor], key: list[Tensor]) -> Any:
+    """Whether queries see keys, both given by coordinates, where there is no dilation."""
+    seen: Any = True
+    for axis, ours, theirs in zip(axes, query, key, strict=True):
+        low, high = axis.keys_seen(ours, axis.length)
+        seen = (low <= theirs) & (theirs < high) & seen
+    return seen
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Every query against every key, heads first."""
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+def natten(pattern: Neighborhood) -> Attention:
+    module = importlib.import_module("natten")
+    if not getattr(module, "HAS_LIBNATTEN", False):
+        raise ModuleNotFoundError(name="natten's compiled library")
+    _, kernel, stride, _, _ = zip(*pattern.axes, strict=True)
+    return lambda q, k, v: getattr(module, f"na{len(kernel)}d")(q, k, v, kernel_size=kernel, stride=stride)
+
+
+def fastvideo(pattern: SlidingTiles, heads: int) -> Attention:
+    function = importlib.import_module("fastvideo_kernel.ops").sliding_tile_attention
+    windows = list(pattern.windows) * (heads // len(pattern.windows))
+    return lambda q, k, v: function(q, k, v, windows, pattern.text_length, True, "x".join(map(str, pattern.canvas)))
+
+
+def _flex(mask: Any) -> Attention:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda q, k, v: compiled(q, k, v, block_mask=mask)  # type: ignore[return-value]
+
+
+def flex_sliding_tiles(pattern: SlidingTiles, device: torch.device) -> Attention:
+    """FlexAttention at its best: tiles and text are whole blocks, so it evaluates no mask."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    axes = tuple(map(Axis, pattern.grid, pattern.tiles_seen(pattern.windows[0])))
+    tiles = torch.arange(pattern.video_length // _FLEX_BLOCK) // (math.prod(pattern.tile) // _FLEX_BLOCK)
+    seen = sees(axes, coordinates(tiles[:, None], list(pattern.grid)), coordinates(tiles, list(pattern.grid)))
+    seen = torch.nn.functional.pad(seen, (0, pattern.text_length // _FLEX_BLOCK) * 2, value=True)[None, None].to(device)
+    counts, blocks = seen.sum(-1, dtype=torch.int32), seen.int().argsort(descending=True, stable=True).int()
+    return _flex(BlockMask.from_kv_blocks(torch.zeros_like(counts), torch.zeros_like(blocks), counts, blocks))
+
+
+class FlexNeighborhood:
+    """FlexAttention on an image in 8x8 tile order. Reordering is not timed."""
+
+    def __init__(self, pattern: Neighborhood, device: torch.device) -> None:
+        from torch.nn.attention.flex_attention import create_block_mask
+
+        self._lengths = height, width = [axis.length for axis in pattern.axes]
+        self._order = (1, height, width), (1, 8, 8)
+
+        def position(index: Tensor) -> list[Tensor]:
+            return [index // 64 // (width // 8) * 8 + index % 64 // 8, index // 64 % (width // 8) * 8 + index % 8]
+
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+            return sees(pattern.axes, position(query), position(key))
+
+        self.attention = _flex(create_block_mask(visible, None, None, height * width, height * width, device))
+
+    def reorder(self, tensor: Tensor) -> Tensor:
+        return to_tile_order(heads_first(tensor), *self._order).contiguous()
+
+    def restore(self, tensor: Tensor) -> Tensor:
+        return from_tile_order(tensor, *self._order).transpose(1, 2).unflatten(1, self._lengths)

@@ -1,0 +1,94 @@
+"""What a benchmark case is, and how one is measured."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import ninjaless
+from ninjaless.bench import timing
+
+Call = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another way to do the job. `prepare` raises ModuleNotFoundError if it is not installed."""
+
+    prepare: Callable[[], Call]
+    same_result: bool = True
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A case with its inputs made."""
+
+    ours: Call
+    moved_bytes: int  # each input read once and each output written once
+    operations: int
+    peers: Mapping[str, Peer] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    description: str
+    build: Callable[[torch.device], Trial]
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float(torch.dist(actual.float(), expected.float()) / torch.linalg.vector_norm(expected.float()))
+
+
+def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> dict[str, Any]:
+    report(case.name)
+    torch.manual_seed(0)
+    trial = case.build(device)
+    result = trial.ours()
+    figures: dict[str, Any] = {
+        "case": case.name,
+        "description": case.description,
+        "path": ninjaless.which_path(trial.ours).path,
+        "ms": timing.milliseconds(trial.ours, device),
+        "copy_ms": timing.copy_milliseconds(trial.moved_bytes, device),
+        "matrix_ms": trial.operations / timing.matrix_rate(device),
+        "operations": trial.operations,
+        "peers": {},
+    }
+    for name, peer in trial.peers.items():
+        report(f"{case.name}: {name}")
+        figures["peers"][name] = _measure_peer(peer, result, device)
+    return figures
+
+
+def _measure_peer(peer: Peer, our_result: torch.Tensor, device: torch.device) -> dict[str, Any]:
+    try:
+        call = peer.prepare()
+        agreement = {"difference": relative_error(call(), our_result)} if peer.same_result else {}
+        return {"ms": timing.milliseconds(call, device), **agreement}
+    except ModuleNotFoundError as error:
+        return {"skipped": f"{error.name} is not installed"}
+    except Exception as error:  # a peer that cannot build is the reason this package exists
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        return {"skipped": f"{type(error).__name__}: {first_line[:200]}"}
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    versions = {
+        "python": platform.python_version(),
+        "ninjaless": ninjaless.__version__,
+        "torch": str(torch.__version__),
+    }
+    installed = {
+        distribution.name.replace("_", "-"): distribution for distribution in importlib.metadata.distributions()
+    }
+    for name in ("triton", "triton-windows", "fastvideo-kernel", "natten"):
+        if name in installed:
+            versions[name] = installed[name].version
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return {"card": card, "cuda": torch.version.cuda, "versions": versions}

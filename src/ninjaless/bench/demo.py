@@ -1,0 +1,96 @@
+"""Run every op on this machine, check it and time it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import ninjaless
+from ninjaless.attention import to_tile_order
+from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
+from ninjaless.bench import attention, attention_peers, timing
+from ninjaless.bench.cases import Call, relative_error
+
+_CHECKED_ROWS = 64
+# The five sparse windows of HunyuanVideo's published strategy.
+_PUBLISHED_WINDOWS = ((5, 3, 3), (1, 6, 10), (3, 3, 5), (5, 1, 10), (5, 6, 1))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    path: str
+    reason: str
+    error: float
+    tolerance: float
+    milliseconds: float
+    plain_milliseconds: float
+
+
+def _outcome(name: str, ours: Call, plain: Call, actual: Tensor, expected: Tensor) -> Outcome:
+    times = [timing.milliseconds(call, actual.device) for call in (ours, plain)]
+    tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-5)
+    return Outcome(name, *ninjaless.which_path(ours), relative_error(actual.cpu(), expected), tolerance, *times)
+
+
+def _inputs(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
+    return attention.random_inputs(shape, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+
+
+def _spread_rows(length: int) -> Tensor:
+    return torch.linspace(0, length - 1, _CHECKED_ROWS).long()
+
+
+def _exact_rows(inputs: list[Tensor], rows: Tensor, masks: list[Tensor]) -> Tensor:
+    """Masked dense attention in float64, for some rows of the last batch item's first heads: one head per mask."""
+    q, k, v = (tensor[-1, : len(masks)].cpu().double() for tensor in inputs)
+    scores = (q[:, rows] @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~torch.stack(masks), -torch.inf)
+    return scores.softmax(-1) @ v
+
+
+def _sliding_tiles(device: torch.device) -> Outcome:
+    if device.type == "cuda":
+        pattern, heads, dim = attention.HUNYUAN, attention.HUNYUAN_HEADS, attention.HUNYUAN_DIM
+    else:
+        pattern, heads, dim = SlidingTiles((10, 24, 40), (2, 4, 4), (), text_length=64), 5, 64
+    pattern = pattern._replace(windows=(_PUBLISHED_WINDOWS * heads)[:heads])
+    length = pattern.video_length + pattern.text_length
+    inputs = _inputs((1, heads, length, dim), device)
+    ours = functools.partial(attention.sliding_tiles(pattern), *inputs)
+
+    rows = _spread_rows(length)
+    token = to_tile_order(torch.arange(length), pattern.canvas, pattern.tile, dim=0)
+    is_text = (token[rows, None] >= pattern.video_length) | (token >= pattern.video_length)
+    places = [attention_peers.coordinates(index, list(pattern.canvas)) for index in (token[rows, None], token)]
+    masks = [is_text | attention_peers.sees(pattern.as_neighborhood(w).axes, *places) for w in _PUBLISHED_WINDOWS]
+    name = f"sliding tiles {attention.times(pattern.canvas)}, {heads} heads"
+    plain = functools.partial(attention_peers.dense, *inputs)
+    return _outcome(name, ours, plain, ours()[-1, : len(masks), rows], _exact_rows(inputs, rows, masks))
+
+
+def _neighborhood(shape: tuple[int, ...], kernel: tuple[int, ...], device: torch.device) -> Outcome:
+    pattern = Neighborhood(tuple(map(Axis, shape[1:-2], kernel)))
+    inputs = _inputs(shape, device)
+    ours = functools.partial(attention.neighborhood(pattern), *inputs)
+
+    flat = [attention_peers.heads_first(tensor).contiguous() for tensor in inputs]
+    tokens, rows = torch.arange(flat[0].shape[2]), _spread_rows(flat[0].shape[2])
+    places = [attention_peers.coordinates(index, list(shape[1:-2])) for index in (rows[:, None], tokens)]
+    expected = _exact_rows(flat, rows, [attention_peers.sees(pattern.axes, *places)])
+    name = f"neighborhood {attention.times(shape[1:-2])}, kernel {attention.times(kernel)}"
+    plain = functools.partial(attention_peers.dense, *flat)
+    return _outcome(name, ours, plain, attention_peers.heads_first(ours())[-1, :1, rows], expected)
+
+
+def demonstrations(device: torch.device) -> Iterator[Callable[[], Outcome]]:
+    """Real sizes on an NVIDIA GPU, and small ones elsewhere."""
+    large = device.type == "cuda"
+    yield functools.partial(_sliding_tiles, device)
+    yield functools.partial(_neighborhood, (8 if large else 1, 128, 128, 4, 64), (7, 7), device)
+    video = ((1, 30, 48, 80, 8, 128), (18, 24, 24)) if large else ((1, 12, 32, 32, 2, 64), (5, 7, 7))
+    yield functools.partial(_neighborhood, *video, device)

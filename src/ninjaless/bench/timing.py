@@ -1,0 +1,66 @@
+"""Timing, and the hardware's two ceilings."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+_SAMPLE_MILLISECONDS = 300
+_FEWEST_RUNS, _MOST_RUNS = 3, 200
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def milliseconds(function: Callable[[], object], device: torch.device) -> float:
+    """The median time of a call, after a first one that may compile."""
+    clock = _event_times if device.type == "cuda" else functools.partial(_wall_times, device)
+    function()
+    (estimate,) = clock(function, 1)
+    runs = min(max(round(_SAMPLE_MILLISECONDS / estimate), _FEWEST_RUNS), _MOST_RUNS)
+    return statistics.median(clock(function, runs))
+
+
+def _event_times(function: Callable[[], object], runs: int) -> list[float]:
+    larger_than_l2 = torch.empty(2**26, dtype=torch.int32, device="cuda")
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+    for start, end in events:
+        larger_than_l2.zero_()
+        start.record()
+        function()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in events]
+
+
+def _wall_times(device: torch.device, function: Callable[[], object], runs: int) -> list[float]:
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        function()
+        getattr(torch, device.type).synchronize()
+        times.append(1e3 * (time.perf_counter() - start))
+    return times
+
+
+@functools.cache
+def copy_milliseconds(moved_bytes: int, device: torch.device) -> float:
+    """The time of a copy that reads and writes this many bytes in all."""
+    source = torch.rand(moved_bytes // 8, device=device)
+    destination = torch.empty_like(source)
+    return milliseconds(lambda: destination.copy_(source), device)
+
+
+@functools.cache
+def matrix_rate(device: torch.device) -> float:
+    """Operations per millisecond of a large bfloat16 product."""
+    side = 8192
+    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=device)
+    return 2 * side**3 / milliseconds(lambda: a @ b.T, device)

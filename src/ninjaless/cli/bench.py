@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import functools
+import json
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ninjaless.cli.output import duration, errors, fail, out, table
+
+FAMILIES = ("attention",)
+
+
+def bench(
+    family: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(FAMILIES)}. All by default.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures here.")
+    ] = None,
+    case: Annotated[list[str] | None, typer.Option(help="Only cases whose name matches, such as 'na2d-*'.")] = None,
+    mask_strategy: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="HunyuanVideo's windows; adds a whole step.")
+    ] = None,
+) -> None:
+    """Time the named cases beside the peers that are installed, and beside the hardware's floor."""
+    if family is not None and family not in FAMILIES:
+        fail(f"FAMILY is {family!r}; use one of: {', '.join(FAMILIES)}")
+    if json_file and not json_file.parent.is_dir():
+        fail(f"--json is {str(json_file)!r}, whose folder does not exist; create it first")
+
+    from ninjaless.bench import attention, cases, timing
+
+    try:
+        known = attention.cases(mask_strategy)
+    except ValueError as error:
+        fail(error)
+    chosen = [each for each in known if any(fnmatch(each.name, pattern) for pattern in case or ["*"])]
+    if not chosen:
+        fail(f"--case {case} matches none of: {', '.join(each.name for each in known)}")
+    device = timing.default_device()
+    if device.type != "cuda":
+        fail("the benchmarks need an NVIDIA GPU and torch sees none; `ninjaless demo` runs anywhere")
+
+    report: dict[str, Any] = cases.machine(device) | {"cases": []}
+    for number, each in enumerate(chosen, 1):
+        progress = functools.partial(errors.print, f"[{number}/{len(chosen)}]")
+        report["cases"].append(cases.measure(each, device, progress))
+    _show(report)
+    if json_file:
+        json_file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+
+
+def _show(report: dict[str, Any]) -> None:
+    out.print(f"{report['card']}; " + ", ".join(f"{name} {version}" for name, version in report["versions"].items()))
+    results, skipped = table(["case", "run by"], ["time", "over ours", "difference"]), {}
+    for case in report["cases"]:
+        results.add_row(case["case"], f"ninjaless, {case['path']} path", duration(case["ms"]))
+        floor = max((case["copy_ms"], "floor: copy"), (case["matrix_ms"], "floor: matrix rate"))
+        for name, peer in {**case["peers"], floor[1]: {"ms": floor[0]}}.items():
+            if "skipped" in peer:
+                skipped[name] = peer["skipped"]
+                continue
+            difference = f"{peer['difference']:.0e}" if "difference" in peer else ""
+            results.add_row("", name, duration(peer["ms"]), f"{peer['ms'] / case['ms']:.2f}x", difference)
+    out.print(results)
+    for name, reason in skipped.items():
+        out.print(f"Skipped {name}: {reason}")

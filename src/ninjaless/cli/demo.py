@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import typer
+
+from ninjaless.cli.output import duration, errors, out, table
+
+
+def demo() -> None:
+    """Run every op on this machine, check it and time it."""
+    from ninjaless.bench import cases, timing
+    from ninjaless.bench.demo import demonstrations
+
+    device = timing.default_device()
+    machine = cases.machine(device)
+    out.print(f"{machine['card']}, torch {machine['versions']['torch']}")
+    steps, outcomes = list(demonstrations(device)), []
+    for number, step in enumerate(steps, 1):
+        with errors.status(f"running {number} of {len(steps)}"):
+            outcomes.append(step())
+
+    results = table(["op", "path"], ["error", "time", "PyTorch"])
+    for outcome in outcomes:
+        times = duration(outcome.milliseconds), duration(outcome.plain_milliseconds)
+        results.add_row(outcome.name, outcome.path, f"{outcome.error:.0e}", *times)
+    out.print(results)
+    out.print("Errors are relative, against float64. For attention, PyTorch is dense SDPA.")
+    for reason in {outcome.reason for outcome in outcomes if outcome.path == "torch"}:
+        out.print(f"The torch path is taken because {reason}.")
+    if wrong := [outcome.name for outcome in outcomes if not outcome.error <= outcome.tolerance]:
+        errors.print(f"WRONG RESULT: {'; '.join(wrong)}. Please report this, with the lines above.")
+        raise typer.Exit(1)
