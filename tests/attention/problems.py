@@ -1,5 +1,6 @@
 """Seeded random attention problems, and their comparison with the dense reference."""
 
+import functools
 import math
 import random
 from dataclasses import dataclass
@@ -7,8 +8,21 @@ from dataclasses import dataclass
 import torch
 
 from ninjaless import attention
+from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from tests.accuracy import assert_as_good_as_pytorch
 from tests.attention import reference
+
+
+def unfused_attention(q, k, v, rpb=None, **window):
+    scores = neighborhood_scores(q, k, **window, rpb=rpb)
+    return neighborhood_sums((scores / 8).softmax(-1), v, **window), scores.nan_to_num(neginf=0)
+
+
+OURS = {
+    "neighborhood_attention": functools.partial(attention.neighborhood_attention, return_lse=True),
+    "sliding_tile_attention": attention.sliding_tile_attention,
+    "unfused_attention": unfused_attention,
+}
 
 
 @dataclass
@@ -18,8 +32,7 @@ class Problem:
     settings: dict
 
     def ours(self, tensors):
-        lse = {"return_lse": True} if self.op == "neighborhood_attention" else {}
-        return getattr(attention, self.op)(**tensors, **self.settings, **lse)
+        return OURS[self.op](**tensors, **self.settings)
 
     def dense(self, tensors):
         return getattr(reference, self.op)(**tensors, **self.settings)
@@ -28,7 +41,7 @@ class Problem:
         """Outputs by name, and the gradients of one fixed random loss."""
         tensors = {name: t.detach().to(dtype or t.dtype).requires_grad_(gradients) for name, t in self.tensors.items()}
         outputs = function(tensors)
-        named = dict(zip(["out", "lse"], outputs if isinstance(outputs, tuple) else [outputs], strict=False))
+        named = dict(zip(["out", "lse or scores"], outputs if isinstance(outputs, tuple) else [outputs], strict=False))
         if gradients:
             generator = torch.Generator().manual_seed(0)
             upstream = [torch.randn(t.shape, generator=generator).bfloat16().to(t) for t in named.values()]
@@ -142,4 +155,18 @@ def sliding_tile_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16,
     return Problem("sliding_tile_attention", tensors, settings)
 
 
-KINDS = [neighborhood_problem, sliding_tile_problem]
+def unfused_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16, 24)):
+    rng = random.Random(seed)
+    rank = seed % 3 + 1
+    axes = [random_axis(rng, round(min(tokens, 1000) ** (1 / rank)), dilate=True) for _ in range(rank)]
+    lengths, kernel, _, dilation, causal = zip(*axes, strict=True)
+    batch, heads, dim = rng.randint(1, 2), rng.randint(1, 2), rng.choice(dims)
+    widths = {"q": dim, "k": dim, "v": rng.choice([dim, rng.choice(dims)])}
+    tensors = {n: random_tensor(rng, (batch, heads, *lengths, w), dtype, device, ANY_LAYOUT) for n, w in widths.items()}
+    if rng.random() < 0.5:
+        tensors["rpb"] = random_tensor(rng, (heads, *(2 * k - 1 for k in kernel)), dtype, device, ["contiguous"])
+    return Problem("unfused_attention", tensors, {"kernel_size": kernel, "dilation": dilation, "is_causal": causal})
+
+
+FUSED = [neighborhood_problem, sliding_tile_problem]
+KINDS = [*FUSED, unfused_problem]

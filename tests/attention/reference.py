@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 
 import torch
 
@@ -96,3 +97,31 @@ def sliding_tile_attention(q, k, v, window, canvas, tile, text_length=0, scale=N
     windows = [window] if isinstance(window[0], int) else window
     masks = [sliding_tile_mask(each, canvas, tile, text_length, q.shape[2]) for each in windows]
     return attention(q, k, v, torch.stack(masks), scale)[0]
+
+
+def _window_keys(lengths, kernel_size, dilation, is_causal):
+    """[queries, slots]: the key in each slot, or -1 if causality empties it."""
+    per_axis = [
+        [(window(query, length, kernel, 1, step, causal) + [-math.inf] * kernel)[:kernel] for query in range(length)]
+        for length, kernel, step, causal in zip(lengths, kernel_size, dilation, is_causal, strict=True)
+    ]
+    pitches = [math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]
+    return torch.tensor(
+        [
+            [max(sum(map(operator.mul, key, pitches)), -1) for key in itertools.product(*windows)]
+            for windows in itertools.product(*per_axis)
+        ]
+    )
+
+
+def unfused_attention(q, k, v, kernel_size, dilation, is_causal, rpb=None):
+    """Heads first. Returns the output and the scores."""
+    lengths = q.shape[2:-1]
+    keys = _window_keys(lengths, kernel_size, dilation, is_causal).to(q.device)
+    dense = q.flatten(2, -2) @ k.flatten(2, -2).mT
+    if rpb is not None:
+        dense = dense + dense_bias(rpb, lengths, kernel_size, dilation)
+    index = keys.clamp(min=0).expand(*q.shape[:2], -1, -1)
+    scores = dense.gather(-1, index).masked_fill(keys < 0, -torch.inf)
+    weights = torch.zeros_like(dense).scatter_add(-1, index, (scores / 8).softmax(-1))
+    return (weights @ v.flatten(2, -2)).unflatten(2, lengths), scores.unflatten(2, lengths).nan_to_num(neginf=0)

@@ -12,9 +12,9 @@ pytest.importorskip("triton")
 
 import triton
 
-from ninjaless.attention import kernels, launches
+from ninjaless.attention import kernel_path, kernels, launches
 from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
-from ninjaless.attention.problem import Inputs
+from ninjaless.attention.problem import Inputs, Outcome
 from ninjaless.runtime.device import KNOWN_GPUS, OLDEST_GLUON, triton_release
 from tests.compiling import assert_fit_for, planned_launches
 
@@ -41,10 +41,16 @@ def meta_inputs(pattern, dtype, dim, value_dim=None, bias=False, additional=Fals
     )
 
 
-def forward_launch(plan, arch, pattern, inputs):
+def training_launches(path, arch, pattern, inputs):
     out = inputs.query.new_empty((*inputs.query.shape[:-1], inputs.value.shape[-1]))
-    (launch,) = planned_launches(arch, plan, *inputs, out, out[..., 0].float(), pattern, 0.1)
-    return launch
+    lse = out[..., 0].float()
+
+    def step():
+        kernel_path.forward(path, pattern, inputs, 0.1, out, lse)
+        grads = [None if tensor is None else torch.empty_like(tensor) for tensor in inputs]
+        kernel_path.backward(path, pattern, inputs, 0.1, Outcome(out, lse, out, lse), grads)
+
+    return planned_launches(arch, step)
 
 
 PORTABLE = {
@@ -65,21 +71,38 @@ HOPPER = {
 @pytest.mark.parametrize("case", PORTABLE)
 def test_portable_kernels(case, arch):
     pattern, *tensors = PORTABLE[case]
-    assert_fit_for(arch, forward_launch(launches.portable_forward, arch, pattern, meta_inputs(pattern, *tensors)))
+    for launch in training_launches("triton", arch, pattern, meta_inputs(pattern, *tensors)):
+        assert_fit_for(arch, launch)
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 32), (torch.float32, 256)])
+def test_unfused_kernels(dtype, dim, arch):
+    rows, _, _, bias, _, _ = meta_inputs(IMAGE, dtype, dim, bias=True)
+    scores = rows.new_empty((*rows.shape[:-1], 49))
+
+    def step():
+        launches.window_scores((rows, rows, bias, scores), IMAGE)
+        launches.window_sums((scores, rows, rows), IMAGE, False)
+        launches.window_sums((scores, rows, rows), IMAGE, True)
+
+    for launch in planned_launches(arch, step):
+        assert_fit_for(arch, launch)
 
 
 @needs_gluon
 @pytest.mark.parametrize("case", HOPPER)
 def test_hopper_kernels(case):
     pattern, *tensors = HOPPER[case]
-    ptx = assert_fit_for(90, forward_launch(launches.hopper_forward, 90, pattern, meta_inputs(pattern, *tensors)))
-    assert "wgmma" in ptx
-    assert "cp.async.bulk.tensor.5d" in ptx
+    for launch in training_launches("hopper", 90, pattern, meta_inputs(pattern, *tensors))[:3]:
+        ptx = assert_fit_for(90, launch)
+        assert "wgmma" in ptx
+        assert "cp.async.bulk.tensor.5d" in ptx
 
 
 def test_loads_are_vectors_only_where_rows_are_aligned():
     def uses_16_byte_copies(inputs):
-        ptx = assert_fit_for(80, forward_launch(launches.portable_forward, 80, IMAGE, inputs))
+        ptx = assert_fit_for(80, training_launches("triton", 80, IMAGE, inputs)[0])
         return bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10|ld\.global\.v4\.b32", ptx))
 
     aligned = meta_inputs(IMAGE, torch.float16, 32)
@@ -92,7 +115,7 @@ def test_new_sizes_compile_nothing():
     def cubin(batch, height, width):
         pattern = Neighborhood((Axis(height, 7), Axis(width, 7)))
         inputs = meta_inputs(pattern, torch.float16, 32, batch=batch)
-        return forward_launch(launches.portable_forward, 90, pattern, inputs).compile(90)
+        return training_launches("triton", 90, pattern, inputs)[0].compile(90)
 
     assert cubin(2, 56, 56) is cubin(1, 97, 131) is cubin(16, 640, 33)
 

@@ -7,6 +7,7 @@ import torch
 
 from ninjaless.attention import from_tile_order, neighborhood_attention, sliding_tile_attention, to_tile_order
 from ninjaless.attention.geometry import Axis
+from ninjaless.attention.tiling import one_box_suffices
 from tests.attention import reference
 
 
@@ -20,6 +21,23 @@ def test_windows_match_the_reference():
     for axis in small_axes():
         for query in range(axis.length):
             assert list(range(*axis.keys_seen(query, axis.length))) == reference.window(query, *axis)
+
+
+def test_the_inverse_window_holds_the_queries_that_see_a_key():
+    for axis in small_axes():
+        windows = [reference.window(query, *axis) for query in range(axis.length)]
+        for key in range(axis.length):
+            seeing = [query for query, window in enumerate(windows) if key in window]
+            assert list(range(*axis.queries_seeing(key, axis.length))) == seeing
+
+
+def test_one_box_is_trusted_only_where_it_covers_every_block():
+    for axis, own in itertools.product(small_axes(), [1, 2, 4, 8]):
+        for length in (axis.length, axis.length + 96):
+            longer = axis._replace(length=length)
+            blocks = [(first, min(first + own, length) - 1) for first in range(0, length, own)]
+            widest = max(longer.queries_seeing(b, length)[1] - longer.queries_seeing(a, length)[0] for a, b in blocks)
+            assert not one_box_suffices(longer, own, widest - 1, inverse=True)
 
 
 def test_reach_bounds_what_a_block_sees():

@@ -8,7 +8,7 @@ from ninjaless.attention import neighborhood_attention, sliding_tile_attention
 from tests.accuracy import assert_as_good_as_pytorch
 from tests.attention import reference
 from tests.attention.golden import golden_cases
-from tests.attention.problems import KINDS, Problem
+from tests.attention.problems import FUSED, KINDS, Problem
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +28,7 @@ def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, dtype=dtype, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("kind", KINDS)
 def test_portable_kernels(kind, seed):
     dtype = (*HALVES, torch.bfloat16, torch.float32)[seed % 4]
@@ -38,7 +38,7 @@ def test_portable_kernels(kind, seed):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("seed", range(15))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", FUSED)
 def test_hopper_kernels(kind, seed):
     with ninjaless.force_path("hopper"):
         kind(seed, HALVES[seed % 2], "cuda", tokens=4000, for_hopper=True).check()

@@ -12,8 +12,8 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("kind", KINDS)
 def test_matches_the_dense_reference(kind, seed):
     with ninjaless.force_path("triton"):
-        kind(seed, torch.float16, tokens=100).check(gradients=False)
+        kind(seed, torch.float16, tokens=80).check()

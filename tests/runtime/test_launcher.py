@@ -24,14 +24,15 @@ def _affine(source, target, count, factor, offset, block: tl.constexpr):
 
 
 @planned
-def affine(gpu, source, target, factor, offset, block=128):
+def affine(gpu, operands, factor, offset, block=128):
+    source, target = operands
     (count,) = source.shape
     arguments = Pointer(source), Pointer(target), count, factor, Integer(offset, wide=True), Constant(block)
     return Launch(_affine, triton.cdiv(count, block), arguments, {"num_warps": 4})
 
 
 def compiled():
-    (launch,) = planned_launches(80, affine, torch.empty(9), torch.empty(9), 2.0, 3)
+    (launch,) = planned_launches(80, affine, (torch.empty(9), torch.empty(9)), 2.0, 3)
     return launch, launch.compile(80)
 
 
@@ -79,8 +80,8 @@ def test_threads_on_their_own_streams_and_devices():
         with torch.cuda.stream(torch.cuda.Stream(device)):
             a, b = torch.full((2, 100_000), float(number), device=device)
             for _ in range(200):
-                affine(a, b, 1.0, 1)
-                affine(b, a, 1.0, 2)
+                affine((a, b), 1.0, 1)
+                affine((b, a), 1.0, 2)
             results[number] = a.unique().tolist()
 
     threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
@@ -94,7 +95,7 @@ def test_threads_on_their_own_streams_and_devices():
 @pytest.mark.gpu
 def test_a_thread_with_no_context_launches():
     source, target = torch.ones(2, 10, device="cuda")
-    thread = threading.Thread(target=affine, args=(source, target, 2.0, 3))
+    thread = threading.Thread(target=affine, args=((source, target), 2.0, 3))
     thread.start()
     thread.join()
     assert target.tolist() == [5] * 10
@@ -104,4 +105,4 @@ def test_a_thread_with_no_context_launches():
 def test_a_kernel_that_fails_names_the_override():
     source = torch.ones(10, device="cuda")
     with pytest.raises(RuntimeError, match="NINJALESS_PATH=torch"):
-        affine(source, source, 2.0, 3, 100)  # Triton takes only powers of two
+        affine((source, source), 2.0, 3, 100)  # Triton takes only powers of two

@@ -45,6 +45,14 @@ class Axis(NamedTuple):
         low = least(greatest(first + self.stride // 2 - self.kernel // 2, 0), size - self.kernel)
         return low, low + self.kernel
 
+    def queries_seeing(self, position: int, size: int) -> tuple[int, int]:
+        """The inverse of `keys_seen`: the half-open range of queries that see a key."""
+        ahead = self.kernel if self.causal else self.kernel // 2 - self.stride // 2 + self.stride
+        high = size if position >= size - self.kernel else min((position + ahead) // self.stride * self.stride, size)
+        if self.causal:
+            return position, high
+        return 0 if position < self.kernel else (position - self.kernel + ahead) // self.stride * self.stride, high
+
     def reach(self, queries: int) -> int:
         """The most positions that an aligned block of this many queries sees."""
         spread = (queries - 1 + self.stride - math.gcd(queries, self.stride)) // self.stride * self.stride

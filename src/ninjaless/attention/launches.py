@@ -2,96 +2,172 @@
 
 from __future__ import annotations
 
+import importlib
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from ninjaless.attention import tiling
-from ninjaless.attention.geometry import Pattern, SlidingTiles
-from ninjaless.attention.kernels import forward
+from ninjaless.attention import tiling, walks
+from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles, Triple, ceil_div
+from ninjaless.attention.kernels import backward, bias_gradient, rows, unfused
 from ninjaless.attention.kernels.forward import AdditionalKeys, Keys
 from ninjaless.attention.kernels.softmax import Scale
-from ninjaless.attention.operands import Addressing, mapped, widths
-from ninjaless.attention.walks import divisor, walk
-from ninjaless.runtime.arguments import Constant, Operand
+from ninjaless.attention.operands import ABSENT, Addressing, mapped, widths
+from ninjaless.attention.problem import Buffers
+from ninjaless.attention.tiling import Job, Tile
+from ninjaless.attention.walks import divisor
+from ninjaless.runtime.arguments import Constant, Operand, Pointer
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Launch, planned
 
 _LOG2_E = math.log2(math.e)
+_REGISTERS_PER_PROCESSOR = 65536
 
 
-def _scale(scale: float, bias: Operand | None) -> Scale:
-    return Scale(None, scale * _LOG2_E) if bias is None and scale > 0 else Scale(scale, _LOG2_E)
+class _Arguments:
+    """The arguments that the fused kernels share. A Hopper kernel takes the same as its portable twin."""
+
+    def __init__(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str, job: Job) -> None:
+        self._buffers, self._hopper, self._inverse = buffers, path == "hopper", job is Job.KEY_GRADIENTS
+        sizes = widths(buffers.key, buffers.value)
+        self.tile = tiling.hopper_tile(pattern, job) if self._hopper else tiling.portable_tile(gpu, pattern, sizes, job)
+        self.walk = walks.walk(pattern, self.tile, buffers.query, inverse=self._inverse)
+        self.address = Addressing(*buffers)
+        self.bias = self.address.bias(buffers.bias)
+        self.heads_per_key = divisor(buffers.query.shape[-2] // buffers.key.shape[-2])
+        folded = buffers.bias is None and scale > 0
+        self.scale = Scale(None, scale * _LOG2_E, scale) if folded else Scale(scale, _LOG2_E, scale)
+        # Padding after the text may hold anything, and a weight of zero would not silence a NaN.
+        self._key_count = pattern.video_length + pattern.text_length if isinstance(pattern, SlidingTiles) else None
+
+    def _source(self, operand: Operand, box: Triple, length: int | None = None) -> Any:
+        return mapped(operand, box, length) if self._hopper else self.address.rows(operand)
+
+    def per_query(self, operand: Operand) -> Any:
+        return self._source(operand, self.walk.visited_box if self._inverse else self.walk.own_box)
+
+    @property
+    def queries(self) -> backward.Queries:
+        buffers = self._buffers
+        scalars = map(self.address.scalars, (buffers.lse, buffers.delta))
+        return backward.Queries(self.per_query(buffers.query), self.per_query(buffers.out_grad), *scalars)
+
+    @property
+    def keys(self) -> Keys:
+        box = self.walk.own_box if self._inverse else self.walk.visited_box
+        return Keys(*(self._source(each, box, self._key_count) for each in (self._buffers.key, self._buffers.value)))
+
+    @property
+    def additional(self) -> AdditionalKeys:
+        keys, values, box = self._buffers.additional_keys, self._buffers.additional_values, (1, 1, self.tile.columns)
+        if keys is None:
+            return AdditionalKeys(None, None, None, Constant(False))
+        return AdditionalKeys(self._source(keys, box), self._source(values, box), keys.shape[1], Constant(True))
+
+    @property
+    def key_grads(self) -> Keys:
+        return Keys(self.address.rows(self._buffers.grad), self.address.rows(self._buffers.value_grad))
+
+    def launch(self, module: str, kernel: str, *arguments: Any) -> Launch:
+        options = _options(self.tile)
+        if self._hopper:  # the producer's warp is allotted a whole warpgroup's registers
+            module = f"hopper_{module}"
+            options = {"num_warps": 4, "maxnreg": _REGISTERS_PER_PROCESSOR // (128 * (self.tile.parts + 1)) // 8 * 8}
+        function = getattr(importlib.import_module(f"ninjaless.attention.kernels.{module}"), kernel)
+        return Launch(function, self.walk.programs, (self.walk.argument, *arguments), options)
 
 
-def _additional(keys: Operand | None, values: Operand | None, describe: Callable[[Operand], Any]) -> AdditionalKeys:
-    if keys is None or values is None:
-        return AdditionalKeys(None, None, None, Constant(False))
-    return AdditionalKeys(describe(keys), describe(values), keys.shape[1], Constant(True))
+def _options(tile: Tile) -> dict[str, int]:
+    return {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
 @planned
-def portable_forward(
-    gpu: Gpu,
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    bias: Operand | None,
-    more_keys: Operand | None,
-    more_values: Operand | None,
-    out: Operand,
-    lse: Operand,
-    pattern: Pattern,
-    scale: float,
-) -> Launch:
-    tile = tiling.portable_tile(gpu, pattern, widths(key, value))
-    route = walk(pattern, tile, query)
-    address = Addressing(query, key, value, bias, more_keys, more_values, out, lse)
-    arguments = (
-        route.argument,
-        address.rows(query),
-        Keys(address.rows(key), address.rows(value)),
-        _additional(more_keys, more_values, address.rows),
-        address.bias(bias),
-        divisor(query.shape[-2] // key.shape[-2]),
-        _scale(scale, bias),
-        address.rows(out),
-        address.scalars(lse),
-    )
-    return Launch(forward.attend, route.programs, arguments, {"num_warps": tile.warps, "num_stages": tile.stages})
+def attend(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str) -> Launch:
+    a = _Arguments(gpu, buffers, pattern, scale, path, Job.FORWARD)
+    inputs = a.per_query(buffers.query), a.keys, a.additional, a.bias, a.heads_per_key, a.scale
+    return a.launch("forward", "attend", *inputs, a.address.rows(buffers.out), a.address.scalars(buffers.lse))
 
 
 @planned
-def hopper_forward(
-    gpu: Gpu,
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    bias: None,
-    more_keys: Operand | None,
-    more_values: Operand | None,
-    out: Operand,
-    lse: Operand,
-    pattern: Pattern,
-    scale: float,
-) -> Launch:
-    from ninjaless.attention.kernels.hopper_forward import attend
+def query_gradient(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str) -> Launch:
+    a = _Arguments(gpu, buffers, pattern, scale, path, Job.QUERY_GRADIENT)
+    lse_grad = ABSENT if buffers.lse_grad is None else a.address.scalars(buffers.lse_grad)
+    inputs = a.queries, a.keys, a.additional, a.bias, a.heads_per_key, a.scale, a.address.rows(buffers.out), lse_grad
+    return a.launch("backward", "query_gradient", *inputs, a.address.rows(buffers.grad))
 
-    tile = tiling.hopper_tile(pattern)
-    route = walk(pattern, tile, query)
-    address = Addressing(out, lse)
-    # Padding after the text may hold anything, and a weight of zero would not silence a NaN.
-    length = pattern.video_length + pattern.text_length if isinstance(pattern, SlidingTiles) else None
-    arguments = (
-        route.argument,
-        mapped(query, route.own_box),
-        Keys(mapped(key, route.visited_box, length), mapped(value, route.visited_box, length)),
-        _additional(more_keys, more_values, lambda operand: mapped(operand, (1, 1, tile.columns))),
-        divisor(query.shape[-2] // key.shape[-2]),
-        _scale(scale, bias),
-        address.rows(out),
-        address.scalars(lse),
-        Constant(tile.stages),
+
+@planned
+def key_gradients(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str) -> Launch:
+    a = _Arguments(gpu, buffers, pattern, scale, path, Job.KEY_GRADIENTS)
+    return a.launch("backward", "key_gradients", a.queries, a.keys, a.bias, a.heads_per_key, a.scale, a.key_grads)
+
+
+@planned
+def additional_gradients(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale: float) -> Launch:
+    """The gradients are [batch, slabs, additional keys, heads, dim]."""
+    a = _Arguments(gpu, buffers, pattern, scale, "triton", Job.REDUCTION)
+    batch, slab_count, key_count, heads, _ = buffers.grad.shape
+    _, height, width = lengths = [axis.length for axis in tiling.three_axes(pattern)]
+    key_blocks = ceil_div(key_count, a.tile.rows)
+    slabs = backward.Slabs(
+        rows=Constant(a.tile.rows),
+        columns=Constant(a.tile.columns),
+        heads=divisor(heads),
+        key_blocks=divisor(key_blocks),
+        slabs=divisor(slab_count),
+        slab_length=ceil_div(math.prod(lengths), slab_count),
+        length=math.prod(lengths),
+        height=divisor(height),
+        width=divisor(width),
     )
-    registers = 65536 // (128 * (tile.parts + 1)) // 8 * 8  # the producer's warp is allotted a whole warpgroup's
-    return Launch(attend, route.programs, arguments, {"num_warps": 4, "maxnreg": registers})
+    arguments = slabs, a.queries, a.additional, a.heads_per_key, a.scale, a.key_grads
+    return Launch(backward.additional_gradients, batch * heads * slab_count * key_blocks, arguments, _options(a.tile))
+
+
+class BiasTiles(NamedTuple):
+    """Where `bias_gradient_tiles` puts its boxes of keys, per axis: enough of them to reach every offset."""
+
+    own: Triple
+    visited: Triple
+    first: list[int]
+    counts: list[int]
+
+    @classmethod
+    def of(cls, gpu: Gpu, pattern: Neighborhood, sizes: tiling.Widths) -> BiasTiles:
+        own, _, visited, _ = tiling.box_shapes(pattern, tiling.portable_tile(gpu, pattern, sizes, Job.REDUCTION), False)
+        first, count = [], []
+        for axis, queries, keys in zip(tiling.three_axes(pattern), own, visited, strict=True):
+            half = axis.kernel // 2  # a box starts where an inner block's window does, so those need the fewest
+            first.append(-half - ceil_div(axis.kernel - 1 - half, keys) * keys)
+            count.append(ceil_div(queries + axis.kernel - 1 - first[-1], keys))
+        return cls(own, visited, first, count)
+
+
+@planned
+def bias_gradient_tiles(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale: float) -> Launch:
+    """The gradient is [shares, heads, *counts, *own, *visited]."""
+    a = _Arguments(gpu, buffers, pattern, scale, "triton", Job.REDUCTION)
+    walk = walks.box_walk(pattern, a.tile, buffers.query, inverse=False, heads_fastest=True)
+    tiles = BiasTiles.of(gpu, pattern, widths(buffers.key, buffers.value))
+    shifts = rows.Triple(*map(bias_gradient.Shifts, tiles.first, map(divisor, tiles.counts)))
+    shares, heads = buffers.grad.shape[:2]
+    inputs = a.queries, a.keys, a.bias, a.heads_per_key, a.scale
+    arguments = walk.argument, shifts, divisor(shares), walk.programs // heads, *inputs, Pointer(buffers.grad, 4)
+    return Launch(bias_gradient.bias_gradient_tiles, math.prod(buffers.grad.shape[:5]), arguments, _options(a.tile))
+
+
+@planned
+def window_scores(gpu: Gpu, operands: tuple[Any, ...], pattern: Neighborhood) -> Launch:
+    query, key, bias, out = operands
+    tile = tiling.portable_tile(gpu, pattern, widths(key, key), Job.UNFUSED)
+    walk, address = walks.walk(pattern, tile, query), Addressing(*operands)
+    arguments = walk.argument, address.rows(query), address.rows(key), address.bias(bias), address.slots(out)
+    return Launch(unfused.window_scores, walk.programs, arguments, _options(tile))
+
+
+@planned
+def window_sums(gpu: Gpu, operands: tuple[Any, ...], pattern: Neighborhood, inverse: bool) -> Launch:
+    weights, value, out = operands
+    tile = tiling.portable_tile(gpu, pattern, widths(value, value), Job.UNFUSED)
+    walk, address = walks.walk(pattern, tile, value, inverse=inverse), Addressing(*operands)
+    arguments = walk.argument, address.slots(weights), address.rows(value), address.rows(out)
+    return Launch(unfused.window_sums, walk.programs, arguments, _options(tile))

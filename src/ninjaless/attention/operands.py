@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
 from ninjaless.attention.kernels.rows import Rows, Triple
 from ninjaless.attention.tiling import Widths, padded_width
 from ninjaless.runtime.arguments import (
@@ -36,6 +38,12 @@ class Addressing:
         """A tensor of [batch, *tokens, heads]."""
         return Rows(*self._located(operand, operand.live_strides, 1), Constant(0), *_widths(1))
 
+    def slots(self, operand: Operand) -> Rows:
+        """A tensor of [batch, *tokens, heads, keys of a window]. Kernels never hold a whole row of it."""
+        *strides, slot = operand.live_strides
+        slot_stride = Constant(1) if slot == 1 and not self._wide else Integer(slot, wide=self._wide)
+        return Rows(*self._located(operand, strides, 1), slot_stride, *_widths(1))
+
     def bias(self, operand: Operand | None) -> Rows:
         if operand is None:
             return ABSENT
@@ -51,7 +59,7 @@ def _widths(width: int) -> tuple[Constant, Constant]:
     return Constant(width), Constant(padded_width(width))
 
 
-def widths(key: Operand, value: Operand) -> Widths:
+def widths(key: Operand | Tensor, value: Operand | Tensor) -> Widths:
     return Widths(padded_width(key.shape[-1]), padded_width(value.shape[-1]), key.dtype.itemsize)
 
 

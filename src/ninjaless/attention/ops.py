@@ -10,64 +10,100 @@ from torch import Tensor
 
 from ninjaless.attention import torch_path
 from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles
-from ninjaless.attention.problem import Inputs
+from ninjaless.attention.problem import Inputs, Outcome
 from ninjaless.attention.routing import route
 from ninjaless.runtime.ops import define, differentiate, must_decompose
 
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? additional_keys, Tensor? additional_values"
+_OUTCOME = "Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad"
+_GRADIENTS = ", ".join(["Tensor"] * len(Inputs._fields))
+
 
 class FusedAttention:
-    """One pattern's op. Its arguments are the fields of `Inputs`, the scale, then the pattern's settings."""
+    """One pattern's op. Its arguments are the fields of `Inputs`, the scale, then the pattern's settings.
+
+    The backward op takes the fields of `Outcome` and which gradients are wanted, before those.
+    """
 
     def __init__(self, name: str, settings: str, pattern: Callable[..., Pattern], *, heads_first: bool) -> None:
-        self._pattern, self._heads_first = pattern, heads_first
-        tensors = (
-            "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? additional_keys, Tensor? additional_values"
-        )
-        self.forward = define(
-            f"{name}({tensors}, float scale, {settings}) -> (Tensor, Tensor)", self._compute, _results
-        )
+        self._pattern, self.heads_first = pattern, heads_first
+        arguments = f"{_INPUTS}, float scale, {settings}"
+        self.forward = define(f"{name}({arguments}) -> (Tensor, Tensor)", self._forward, _empty_results)
+        backward = f"{name}_backward({_OUTCOME}, bool[] wanted, {arguments}) -> ({_GRADIENTS})"
+        self.backward = define(backward, self._backward, _empty_gradients)
         differentiate(self.forward, _save, self._gradients)
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         if not must_decompose():
             return self.forward(*arguments)
-        out, lse = torch_path.forward(*self._problem(arguments))
-        return self._swap(out).contiguous(), self._swap(lse).contiguous()
+        out, lse = self._swap(torch_path.forward(*self._problem(arguments)))
+        return out.contiguous(), lse.contiguous()
 
-    def _swap(self, tensor: Any) -> Any:
+    def _swap(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """Between the op's layout and heads last, either way."""
-        return tensor.transpose(1, 2) if self._heads_first and tensor is not None else tensor
+        return [None if t is None else t.transpose(1, 2) for t in tensors] if self.heads_first else tensors
 
     def _problem(self, arguments: Sequence[Any]) -> tuple[Pattern, Inputs, float]:
-        inputs = Inputs._make(map(self._swap, arguments[:6]))
+        inputs = Inputs._make(self._swap(arguments[:6]))
         return self._pattern(inputs.query, *arguments[7:]), inputs, arguments[6]
 
-    def _compute(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        pattern, inputs, scale = self._problem(arguments)
-        path = route(pattern, inputs, scale)
-        results = _results(*arguments)
-        out, lse = map(self._swap, results)
+    def _forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        problem = self._problem(arguments)
+        path = route(*problem)
+        results = _empty_results(*arguments)
         if path == "torch":
-            for result, computed in zip((out, lse), torch_path.forward(pattern, inputs, scale), strict=True):
-                result.copy_(computed)
-        elif out.numel():
-            from ninjaless.attention import launches  # imports Triton
+            _copy_into(self._swap(results), torch_path.forward(*problem))
+        elif results[0].numel():
+            from ninjaless.attention import kernel_path  # imports Triton
 
-            launch = launches.hopper_forward if path == "hopper" else launches.portable_forward
-            launch(*inputs, out, lse, pattern, scale)
+            kernel_path.forward(path, *problem, *self._swap(results))
+        return results
+
+    def _backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        outcome, wanted, problem = Outcome._make(self._swap(arguments[:4])), arguments[4], self._problem(arguments[5:])
+        path = route(*problem)
+        results = _empty_gradients(*arguments)
+        grads = self._swap(_only(wanted, results))
+        if path == "torch" or not outcome.out.numel():
+            _copy_into(grads, torch_path.backward(*problem, outcome))
+        else:
+            from ninjaless.attention import kernel_path
+
+            kernel_path.backward(path, *problem, outcome, grads)
         return results
 
     def _gradients(self, ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         *inputs, out, lse = ctx.saved_tensors
-        out_grad = torch.zeros_like(out) if out_grad is None else out_grad
-        problem = self._problem([*inputs, *ctx.settings])
-        grads = map(self._swap, torch_path.backward(*problem, *map(self._swap, (out, lse, out_grad, lse_grad))))
-        return *grads, *[None] * len(ctx.settings)
+        outcome = out, lse, torch.zeros_like(out) if out_grad is None else out_grad, lse_grad
+        _, key, value, bias, more_keys, more_values = needed = ctx.needs_input_grad[:6]
+        if torch.is_grad_enabled() or must_decompose():  # the gradients will be differentiated in turn
+            problem = self._problem([*inputs, *ctx.settings])
+            grads = self._swap(torch_path.backward(*problem, Outcome._make(self._swap(outcome))))
+        else:
+            wanted = [True, key or value, key or value, bias, more_keys or more_values, more_keys or more_values]
+            grads = self.backward(*outcome, wanted, *inputs, *ctx.settings)
+        return *_only(needed, grads), *[None] * len(ctx.settings)
 
 
-def _results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _only(wanted: Sequence[bool], tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    return [tensor if want else None for want, tensor in zip(wanted, tensors, strict=True)]
+
+
+def _copy_into(targets: Sequence[Tensor | None], sources: Sequence[Any]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target is not None:
+            target.copy_(source)
+
+
+def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     rows = query.shape[:-1]
     return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=torch_path.precise(query.dtype))
+
+
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    """An op cannot return None, so a gradient that is not wanted has no elements."""
+    out, wanted, inputs = arguments[0], arguments[4], arguments[5:11]
+    return tuple(t.new_empty(t.shape) if want else out.new_empty(0) for want, t in zip(wanted, inputs, strict=True))
 
 
 def _save(ctx: Any, arguments: Sequence[Any], results: tuple[Tensor, Tensor]) -> None:
@@ -76,7 +112,7 @@ def _save(ctx: Any, arguments: Sequence[Any], results: tuple[Tensor, Tensor]) ->
     ctx.set_materialize_grads(False)
 
 
-def neighborhood(query: Tensor, *per_axis: Sequence[Any]) -> Neighborhood:
+def _neighborhood(query: Tensor, *per_axis: Sequence[Any]) -> Neighborhood:
     return Neighborhood(tuple(map(Axis, query.shape[1:-2], *per_axis)))
 
 
@@ -88,7 +124,7 @@ def _sliding_tiles(query: Tensor, windows: Any, canvas: Any, tile: Any, text_len
 NEIGHBORHOOD = FusedAttention(
     "neighborhood_attention",
     "int[] kernel_size, int[] stride, int[] dilation, bool[] is_causal",
-    neighborhood,
+    _neighborhood,
     heads_first=False,
 )
 SLIDING_TILE = FusedAttention(

@@ -47,6 +47,19 @@ class Patch:
         digits = [side.keys[:, None] - side.queries[..., None] + side.axis.kernel - 1 for side in self.sides]
         return _row_major(digits, [2 * side.axis.kernel - 1 for side in self.sides]) * self.visible
 
+    def slots(self) -> Tensor:
+        """[blocks, queries, keys]: each key's place in its query's window."""
+        digits = [side.keys[:, None] - side.low[..., None] for side in self.sides]
+        return _row_major(digits, [side.axis.kernel for side in self.sides]) * self.visible
+
+    def slot_columns(self) -> Tensor:
+        """[blocks, queries, slots]: the inverse of `slots`."""
+        digits = [
+            (side.low - side.keys[:, :1])[..., None] + torch.arange(side.axis.kernel, device=side.low.device)
+            for side in self.sides
+        ]
+        return _row_major(digits, [side.keys.shape[1] for side in self.sides])
+
 
 @dataclass(frozen=True)
 class Budget:

@@ -1,18 +1,43 @@
-"""The tensors of one attention call, as every path takes them."""
+"""The tensors of one attention call. Heads come last: [batch, *tokens, heads, dim]."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
 
 class Inputs(NamedTuple):
-    """Heads come last: [batch, *tokens, heads, dim]."""
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None = None
+    additional_keys: Tensor | None = None
+    additional_values: Tensor | None = None
 
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    bias: torch.Tensor | None = None
-    additional_keys: torch.Tensor | None = None
-    additional_values: torch.Tensor | None = None
+
+class Outcome(NamedTuple):
+    """The forward pass's results, and the gradients that came back for them."""
+
+    out: Tensor
+    lse: Tensor
+    out_grad: Tensor
+    lse_grad: Tensor | None
+
+
+class Buffers(NamedTuple):
+    """All that a kernel may read or write: tensors in a call, and operands in its plan."""
+
+    query: Any
+    key: Any
+    value: Any
+    bias: Any
+    additional_keys: Any
+    additional_values: Any
+    out: Any
+    lse: Any
+    out_grad: Any = None
+    lse_grad: Any = None
+    delta: Any = None
+    grad: Any = None  # the one that this kernel computes
+    value_grad: Any = None  # its second, if that is the keys'

@@ -11,7 +11,7 @@ from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles
 from ninjaless.attention.problem import Inputs
 from ninjaless.attention.tiling import SMALL_WINDOW
 from ninjaless.runtime import device
-from ninjaless.runtime.arguments import INT32_LIMIT, VECTOR_BYTES, describe
+from ninjaless.runtime.arguments import INT32_LIMIT, VECTOR_BYTES, Operand, facts_of
 from ninjaless.runtime.paths import choose_path
 
 WIDEST_HEAD = 256
@@ -64,7 +64,7 @@ def _hopper_obstacle(pattern: Pattern, inputs: Inputs, scale: float) -> str | No
 
 def is_mappable(tensor: Tensor) -> bool:
     """Whether TMA can read it, with heads and channels as one axis."""
-    operand = describe(tensor)
+    operand = Operand(0, *facts_of(tensor))
     *_, heads, width = operand.shape
     aligned = operand.strides[-1] == 1 and operand.row_alignment * tensor.itemsize == VECTOR_BYTES
     return aligned and (heads - 1) * operand.strides[-2] + width < INT32_LIMIT

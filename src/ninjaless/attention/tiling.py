@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, Triple, ceil_div
@@ -40,54 +41,82 @@ class BoxShapes(NamedTuple):
     pairs_per_token: float
 
 
+class Job(Enum):
+    FORWARD = auto()
+    QUERY_GRADIENT = auto()
+    KEY_GRADIENTS = auto()
+    REDUCTION = auto()  # the gradients of the bias and of additional keys
+    UNFUSED = auto()
+
+
+# Each list starts with the tile that is fastest per pair. A later one must compute this much less, per step, to win.
+_HANDICAP = 1.15
+_SMALL_WINDOW_TILES = {
+    Job.FORWARD: [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)],
+    Job.QUERY_GRADIENT: [Tile(64, 32, 4, 2)],
+    Job.KEY_GRADIENTS: [Tile(64, 32, 4, 2)],
+    Job.REDUCTION: [Tile(64, 32, 4, 2)],
+    Job.UNFUSED: [Tile(64, 32, 4, 2)],
+}
+_LARGE_WINDOW_TILES = {
+    Job.FORWARD: [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2)],
+    Job.QUERY_GRADIENT: [Tile(128, 64, 8, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2)],
+    Job.KEY_GRADIENTS: [Tile(128, 64, 8, 3), Tile(64, 32, 4, 2)],
+    Job.REDUCTION: [Tile(64, 32, 4, 2)],
+    Job.UNFUSED: [Tile(64, 32, 4, 2)],
+}
+_HOPPER_TILES = {
+    Job.FORWARD: [Tile(64, 128, 4, 2, parts=3), Tile(64, 128, 4, 2, parts=2)],
+    Job.QUERY_GRADIENT: [Tile(64, 128, 4, 2, parts=2)],
+    Job.KEY_GRADIENTS: [Tile(64, 64, 4, 4, parts=2)],
+}
+
+
 def padded_width(width: int) -> int:
     """Tensor cores take a power of two, from 16."""
     return max(16, 1 << (width - 1).bit_length())
 
 
-def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths) -> Tile:
-    widest = max(widths.key, widths.value) * widths.itemsize
-    if pattern.volume < SMALL_WINDOW:
-        candidates = [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)]
+def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths, job: Job) -> Tile:
+    if widths.itemsize == 4 or max(widths.key, widths.value) > 128:
+        candidates = [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)] if job is Job.FORWARD else [Tile(32, 32, 4, 2)]
     else:
-        candidates = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2)]
-    if widest > 256 or widths.itemsize == 4:
-        candidates = [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)]
-    fitting = [tile for tile in candidates if _shared_memory(tile, widths) <= gpu.shared_memory]
-    return _cheapest(pattern, fitting or [Tile(16, 16, 2, 1)], handicap=1.15)
+        candidates = (_SMALL_WINDOW_TILES if pattern.volume < SMALL_WINDOW else _LARGE_WINDOW_TILES)[job]
+    fitting = [tile for tile in candidates if _shared_memory(tile, widths, job) <= gpu.shared_memory]
+    return _cheapest(pattern, fitting or [Tile(16, 16, 2, 1)], job)
 
 
-def hopper_tile(pattern: Pattern) -> Tile:
-    return _cheapest(pattern, [Tile(64, 128, 4, 2, parts=3), Tile(64, 128, 4, 2, parts=2)], handicap=1.15)
+def hopper_tile(pattern: Pattern, job: Job) -> Tile:
+    return _cheapest(pattern, _HOPPER_TILES[job], job)
 
 
-def _shared_memory(tile: Tile, widths: Widths) -> int:
+def _shared_memory(tile: Tile, widths: Widths, job: Job) -> int:
+    both = widths.key + widths.value
+    elements = tile.rows * (widths.key if job is Job.FORWARD else both) + tile.stages * tile.columns * both
     copies = 2 if widths.itemsize == 4 else 1  # float32 operands are split in two
-    elements = tile.rows * widths.key + tile.stages * tile.columns * (widths.key + widths.value)
     return copies * (elements + tile.rows * tile.columns) * widths.itemsize
 
 
-def _cheapest(pattern: Pattern, tiles: list[Tile], handicap: float) -> Tile:
-    """The tile that computes the fewest pairs, where each runs `handicap` times slower than the one before."""
-    costs = [pairs_per_token(pattern, tile) * handicap**rank for rank, tile in enumerate(tiles)]
+def _cheapest(pattern: Pattern, tiles: list[Tile], job: Job) -> Tile:
+    costs = [_pairs_per_token(pattern, tile, job) * _HANDICAP**rank for rank, tile in enumerate(tiles)]
     return tiles[costs.index(min(costs))]
 
 
-def pairs_per_token(pattern: Pattern, tile: Tile) -> float:
+def _pairs_per_token(pattern: Pattern, tile: Tile, job: Job) -> float:
     """Scores computed for each own token, hidden ones included."""
     if isinstance(pattern, SlidingTiles):
         tokens, rows = math.prod(pattern.tile), tile.parts * tile.rows
         return float(ceil_div(tokens, rows) * rows / tokens * pattern.volume)
-    return box_shapes(pattern, tile).pairs_per_token
+    return box_shapes(pattern, tile, job is Job.KEY_GRADIENTS).pairs_per_token
 
 
 def three_axes(pattern: Neighborhood) -> tuple[Axis, ...]:
     return (Axis(1, 1),) * (3 - len(pattern.axes)) + pattern.axes
 
 
-def box_shapes(pattern: Neighborhood, tile: Tile) -> BoxShapes:
+def box_shapes(pattern: Neighborhood, tile: Tile, inverse: bool) -> BoxShapes:
     """The boxes that waste the least. Ties go to the longest x, along which tokens adjoin."""
-    return _box_shapes(tuple(map(_typical, three_axes(pattern))), len(pattern.axes), tile)
+    return _box_shapes(tuple(map(_typical, three_axes(pattern))), len(pattern.axes), tile, inverse)
 
 
 def _typical(axis: Axis) -> Axis:
@@ -98,13 +127,13 @@ def _typical(axis: Axis) -> Axis:
 
 
 @functools.lru_cache(maxsize=1024)
-def _box_shapes(axes: tuple[Axis, ...], rank: int, tile: Tile) -> BoxShapes:
+def _box_shapes(axes: tuple[Axis, ...], rank: int, tile: Tile, inverse: bool) -> BoxShapes:
     best = None
     for own, parts, visited in itertools.product(
         *(_factorings(n, rank) for n in (tile.rows, tile.parts, tile.columns))
     ):
         sides = zip(axes, own, parts, visited, strict=True)
-        pairs = math.prod(_pairs_on_axis(axis, extent * count, step) for axis, extent, count, step in sides)
+        pairs = math.prod(_pairs_on_axis(axis, extent * count, step, inverse) for axis, extent, count, step in sides)
         if best is None or pairs < 0.999 * best.pairs_per_token:
             best = BoxShapes(own, parts, visited, pairs)
     assert best is not None
@@ -119,7 +148,7 @@ def _factorings(number: int, rank: int) -> Iterator[Triple]:
 
 
 @functools.lru_cache(maxsize=65536)
-def _pairs_on_axis(axis: Axis, own: int, visited: int) -> float:
+def _pairs_on_axis(axis: Axis, own: int, visited: int, inverse: bool) -> float:
     if axis.length:
         size, origins = axis.length, range(0, axis.length, own)
         tokens = size
@@ -127,10 +156,24 @@ def _pairs_on_axis(axis: Axis, own: int, visited: int) -> float:
         first = own * axis.stride * axis.kernel
         size, origins = 4 * first, range(first, first + own * min(axis.stride, 64), own)
         tokens = own * len(origins)
-    steps = sum(ceil_div(_span(axis, size, origin, own), visited) for origin in origins)
+    steps = sum(ceil_div(_span(axis, size, origin, own, inverse), visited) for origin in origins)
     return float(steps * visited * own / tokens)
 
 
-def _span(axis: Axis, size: int, origin: int, own: int) -> int:
-    """How many positions a block sees."""
-    return int(axis.keys_seen(min(origin + own, size) - 1, size)[1] - axis.keys_seen(origin, size)[0])
+def _span(axis: Axis, size: int, origin: int, own: int, inverse: bool) -> int:
+    """How many positions a block visits."""
+    partners = axis.queries_seeing if inverse else axis.keys_seen
+    return int(partners(min(origin + own, size) - 1, size)[1] - partners(origin, size)[0])
+
+
+def one_box_suffices(axis: Axis, own: int, visited: int, inverse: bool) -> bool:
+    """Whether `visited` positions cover what any block of `own` visits."""
+    if not inverse or axis.kernel > visited:
+        return axis.reach(own) <= visited
+    # Windows crowd at the borders. Between those, blocks repeat with the stride.
+    blocks = ceil_div(2 * axis.kernel, own) + axis.stride + 1
+    for size in {axis.group_size(), axis.group_size(axis.dilation - 1)}:
+        origins = range(0, size, own)
+        if any(_span(axis, size, origin, own, True) > visited for origin in (*origins[:blocks], *origins[-blocks:])):
+            return False
+    return True

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ninjaless.attention.geometry import Pattern, SlidingTiles
 from ninjaless.attention.patches import Budget, Patch, patches
-from ninjaless.attention.problem import Inputs
+from ninjaless.attention.problem import Inputs, Outcome
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:
@@ -123,10 +123,9 @@ def _forward(problem: _Problem) -> tuple[Tensor, Tensor]:
     return in_token_order(outs, placed, problem.length), in_token_order(lses, placed, problem.length)
 
 
-def backward(
-    pattern: Pattern, inputs: Inputs, scale: float, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor | None
-) -> list[Tensor | None]:
+def backward(pattern: Pattern, inputs: Inputs, scale: float, outcome: Outcome) -> list[Tensor | None]:
     """The gradient of each input."""
+    out, lse, out_grad, lse_grad = outcome
     dtype = precise(out.dtype)
     delta = (out.to(dtype) * out_grad.to(dtype)).sum(-1) - (0 if lse_grad is None else lse_grad)
     per_query = out_grad, lse[..., None], delta[..., None]

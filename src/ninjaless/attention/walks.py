@@ -34,17 +34,22 @@ def divisor_or_one(value: int) -> Divisor:
     return ONE if value == 1 else divisor(value)
 
 
-def walk(pattern: Pattern, tile: Tile, query: Operand) -> Walk:
-    return _runs(pattern, tile, query) if isinstance(pattern, SlidingTiles) else _boxes(pattern, tile, query)
+def walk(pattern: Pattern, tile: Tile, query: Operand, *, inverse: bool = False) -> Walk:
+    if isinstance(pattern, SlidingTiles):
+        return _runs(pattern, tile, query, inverse)
+    # A small window streams through memory once, best in storage order. A large one lives on what L2 keeps of its head.
+    heads_adjoin = pattern.volume < tiling.SMALL_WINDOW and query.live_strides[-2] <= min(query.strides[1:-2])
+    return box_walk(pattern, tile, query, inverse=inverse, heads_fastest=heads_adjoin)
 
 
-def _header(tile: Tile, *, tiled: bool) -> tuple[Constant, Constant, Constant, Constant]:
-    return Constant(tiled), Constant(tile.rows), Constant(tile.columns), Constant(tile.parts)
+def _header(tile: Tile, *, tiled: bool, inverse: bool) -> dict[str, Any]:
+    sizes = {name: Constant(getattr(tile, name)) for name in ("rows", "columns", "parts", "stages")}
+    return {"tiled": Constant(tiled), "inverse": Constant(inverse), **sizes}
 
 
-def _boxes(pattern: Neighborhood, tile: Tile, query: Operand) -> Walk:
+def box_walk(pattern: Neighborhood, tile: Tile, query: Operand, *, inverse: bool, heads_fastest: bool) -> Walk:
     batch, heads = query.shape[0], query.shape[-2]
-    shapes = tiling.box_shapes(pattern, tile)
+    shapes = tiling.box_shapes(pattern, tile, inverse)
     programs = batch * heads
     axes = []
     for index, axis in enumerate(tiling.three_axes(pattern)):
@@ -52,15 +57,15 @@ def _boxes(pattern: Neighborhood, tile: Tile, query: Operand) -> Walk:
         blocks = ceil_div(axis.group_size(), owned)
         programs *= blocks * axis.dilation
         is_padding = index < 3 - len(pattern.axes)
-        axes.append(_axis(axis, None if is_padding else blocks, shapes, index))
-    # A small window streams through memory once, best in storage order. A large one lives on what L2 keeps of its head.
-    heads_adjoin = pattern.volume < tiling.SMALL_WINDOW and query.live_strides[-2] <= min(query.strides[1:-2])
-    inner, outer = (divisor(heads), ONE) if heads_adjoin else (ONE, divisor(heads))
-    argument = boxes.Boxes(*_header(tile, tiled=False), rows.Triple(*axes), inner, outer)
+        axes.append(_axis(axis, None if is_padding else blocks, shapes, index, inverse))
+    inner, outer = (divisor(heads), ONE) if heads_fastest else (ONE, divisor(heads))
+    argument = boxes.Boxes(
+        **_header(tile, tiled=False, inverse=inverse), axes=rows.Triple(*axes), inner_heads=inner, outer_heads=outer
+    )
     return Walk(argument, programs, shapes.own, shapes.visited)
 
 
-def _axis(axis: Axis, blocks: int | None, shapes: tiling.BoxShapes, index: int) -> boxes.Axis:
+def _axis(axis: Axis, blocks: int | None, shapes: tiling.BoxShapes, index: int, inverse: bool) -> boxes.Axis:
     """With no `blocks` the axis is padding: all of it is constant, and compiles to nothing."""
     own, visited = (
         boxes.Side(Constant(box[index]), Constant(math.prod(box[index + 1 :]))) for box in (shapes.own, shapes.visited)
@@ -71,26 +76,31 @@ def _axis(axis: Axis, blocks: int | None, shapes: tiling.BoxShapes, index: int) 
         stride=divisor_or_one(axis.stride),
         dilation=divisor_or_one(axis.dilation),
         causal=Constant(axis.causal),
+        inverse=Constant(inverse),
         blocks=divisor(blocks) if blocks else ONE,
         parts=Constant(shapes.parts[index]),
         own=own,
         visited=visited,
-        single=Constant(axis.reach(shapes.own[index] * shapes.parts[index]) <= shapes.visited[index]),
+        single=Constant(
+            tiling.one_box_suffices(axis, shapes.own[index] * shapes.parts[index], shapes.visited[index], inverse)
+        ),
     )
 
 
-def _runs(pattern: SlidingTiles, tile: Tile, query: Operand) -> Walk:
+def _runs(pattern: SlidingTiles, tile: Tile, query: Operand, inverse: bool) -> Walk:
     batch, length, heads, _ = query.shape
     block_rows = tile.parts * tile.rows
     blocks_per_tile = ceil_div(math.prod(map(min, pattern.tile, pattern.canvas)), block_rows)
-    text_blocks = ceil_div(length - pattern.video_length, block_rows)
+    key_count = pattern.video_length + pattern.text_length
+    own_end, visited_end = (key_count, length) if inverse else (length, key_count)
+    text_blocks = ceil_div(own_end - pattern.video_length, block_rows)
     axes = (
         runs.Axis(extent, min(side, extent), divisor(tiles))
         for extent, side, tiles in zip(pattern.canvas, pattern.tile, pattern.grid, strict=True)
     )
     windows = _packed_windows(pattern)
     argument = runs.Runs(
-        *_header(tile, tiled=True),
+        **_header(tile, tiled=True, inverse=inverse),
         axes=rows.Triple(*axes),
         windows=windows,
         per_head=Constant(len(windows)),
@@ -98,8 +108,8 @@ def _runs(pattern: SlidingTiles, tile: Tile, query: Operand) -> Walk:
         blocks_per_tile=divisor(blocks_per_tile),
         text_blocks=divisor(text_blocks),
         text_programs=batch * heads * text_blocks,
-        own_end=length,
-        visited_end=pattern.video_length + pattern.text_length,
+        own_end=own_end,
+        visited_end=visited_end,
     )
     programs = batch * heads * (text_blocks + math.prod(pattern.grid) * blocks_per_tile)
     return Walk(argument, programs, (1, 1, tile.rows), (1, 1, tile.columns))

@@ -20,7 +20,7 @@ INT32_LIMIT = 2**31
 class Operand(NamedTuple):
     """A tensor without its address: all that a plan may depend on."""
 
-    slot: int  # its place among the call's arguments
+    slot: int  # its place among the call's tensors
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -43,8 +43,9 @@ class Operand(NamedTuple):
         return math.gcd(VECTOR_BYTES // itemsize, self.misalignment // itemsize, *self.live_strides[:-1])
 
 
-def describe(tensor: torch.Tensor, slot: int = 0) -> Operand:
-    return Operand(slot, tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES)
+def facts_of(tensor: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]:
+    """An operand's fields after the slot."""
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES
 
 
 def need_wide_offsets(operands: Iterable[Operand | None]) -> bool:

@@ -19,9 +19,10 @@ from ninjaless.runtime.arguments import (
     INT32_LIMIT,
     Constant,
     Integer,
+    Operand,
     Pointer,
     TensorMap,
-    describe,
+    facts_of,
     leaves,
     map_leaves,
 )
@@ -63,12 +64,26 @@ def rehearse(gpu: Gpu) -> Iterator[list[Launch]]:
         _rehearsal.reset(token)
 
 
+def gpu_for(device: torch.device) -> Gpu:
+    """The GPU that plans for tensors on this device will be given."""
+    rehearsal = _rehearsal.get()
+    return rehearsal[0] if rehearsal else gpu_of(device)
+
+
 def planned(plan: Callable[..., Launch]) -> Callable[..., None]:
-    """Turn `plan(gpu, *operands and hashable values)` into a function that takes tensors, the first of them first."""
+    """Turn `plan(gpu, operands, *settings)` into `run(tensors, *settings)`.
+
+    `tensors` is a tuple, in which all but the first may be None; `operands` is one of the same class. Settings must
+    be hashable.
+    """
+
+    def make(gpu: Gpu, kind: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) -> Launch:
+        operands = (facts and Operand(slot, *facts) for slot, facts in enumerate(described))
+        return plan(gpu, getattr(kind, "_make", tuple)(operands), *settings)
 
     @functools.lru_cache(maxsize=4096)
-    def bind(device: torch.device, *described: Any) -> Callable[[Sequence[Any]], None]:
-        launch = plan(gpu_of(device), *described)
+    def bind(device: torch.device, *call: Any) -> Callable[[Sequence[Any]], None]:
+        launch = make(gpu_of(device), *call)
         if launch.programs >= INT32_LIMIT:
             raise ValueError(f"the input needs {launch.programs} thread blocks, over CUDA's limit; split the batch")
         if not launch.programs:
@@ -76,13 +91,13 @@ def planned(plan: Callable[..., Launch]) -> Callable[..., None]:
         return _on_gpu(launch, device) if device.type == "cuda" else functools.partial(_interpret, launch)
 
     @functools.wraps(plan)
-    def run(*values: Any) -> None:
-        described = [describe(x, slot) if isinstance(x, torch.Tensor) else x for slot, x in enumerate(values)]
+    def run(tensors: tuple[Any, ...], *settings: Any) -> None:
+        described = tuple([None if tensor is None else facts_of(tensor) for tensor in tensors])
         if rehearsal := _rehearsal.get():
-            rehearsal[1].append(plan(rehearsal[0], *described))
+            rehearsal[1].append(make(rehearsal[0], type(tensors), described, settings))
             return
         try:
-            bind(values[0].device, *described)(values)
+            bind(tensors[0].device, type(tensors), described, settings)(tensors)
         except Exception as error:
             raise RuntimeError(
                 f"A ninjaless kernel failed ({plan.__name__}): {error}\n"
@@ -120,9 +135,9 @@ def _on_gpu(launch: Launch, device: torch.device) -> Callable[[Sequence[Any]], N
             layout = device.index, leaf.operand.dtype.itemsize, leaf.shape, leaf.strides, leaf.box
             sources.append((leaf.operand.slot, layout))
 
-    def run(values: Sequence[Any]) -> None:
+    def run(tensors: Sequence[Any]) -> None:
         addresses = [
-            tensor_map(values[slot].data_ptr(), *layout) if layout else values[slot].data_ptr()
+            tensor_map(tensors[slot].data_ptr(), *layout) if layout else tensors[slot].data_ptr()
             for slot, layout in sources
         ]
         launcher(*shape, addresses)
@@ -130,7 +145,7 @@ def _on_gpu(launch: Launch, device: torch.device) -> Callable[[Sequence[Any]], N
     return run
 
 
-def _interpret(launch: Launch, values: Sequence[Any]) -> None:
+def _interpret(launch: Launch, tensors: Sequence[Any]) -> None:
     import triton.language as tl
 
     def argument(leaf: Any) -> Any:
@@ -138,7 +153,7 @@ def _interpret(launch: Launch, values: Sequence[Any]) -> None:
             case Constant(value):
                 return tl.constexpr(value)
             case Pointer(operand):
-                return values[operand.slot].detach()
+                return tensors[operand.slot].detach()
             case Integer(value):
                 return value
         return leaf

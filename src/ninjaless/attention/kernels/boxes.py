@@ -10,8 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ninjaless.attention.kernels.rows import Box, Rows, Triple, distance
-from ninjaless.attention.kernels.window import Divisor, divide, keys_seen
+from ninjaless.attention.kernels.rows import Box, Triple
+from ninjaless.attention.kernels.window import Divisor, divide, partners
 
 
 class Side(NamedTuple):
@@ -27,6 +27,7 @@ class Axis(NamedTuple):
     stride: Divisor
     dilation: Divisor
     causal: tl.constexpr
+    inverse: tl.constexpr
     blocks: Divisor  # per dilation group
     parts: tl.constexpr  # own boxes that a block stacks on this axis, one per warpgroup
     own: Side
@@ -36,9 +37,11 @@ class Axis(NamedTuple):
 
 class Boxes(NamedTuple):
     tiled: tl.constexpr
+    inverse: tl.constexpr
     rows: tl.constexpr
     columns: tl.constexpr
     parts: tl.constexpr
+    stages: tl.constexpr
     axes: Triple
     inner_heads: Divisor  # the heads count either fastest or slowest; the other divisor is 1
     outer_heads: Divisor
@@ -75,11 +78,11 @@ class Sight(NamedTuple):
 
 @triton.jit
 def _bounds(axis: Axis, size: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return keys_seen(tl.minimum(position, size - 1), size, axis.kernel, axis.stride, axis.causal)
+    return partners(tl.minimum(position, size - 1), size, axis.kernel, axis.stride, axis.causal, axis.inverse)
 
 
 @triton.jit
-def _offsets(side: Side, index: tl.tensor) -> tl.tensor:
+def offsets_on(side: Side, index: tl.tensor) -> tl.tensor:
     return index // side.pitch % side.extent
 
 
@@ -106,13 +109,13 @@ def locate_box(walk: Boxes, program: tl.tensor) -> Block:
 
 
 @triton.jit
-def _edge(axis: Axis, span: Span, first: tl.tensor, end: tl.tensor, offsets: tl.tensor) -> Box:
+def edge(axis: Axis, span: Span, first: tl.tensor, end: tl.tensor, offsets: tl.tensor) -> Box:
     """A box on one axis."""
     return Box(span.group + first * axis.dilation.value, offsets * axis.dilation.value, offsets < end - first)
 
 
 @triton.jit
-def _box(t: Box, y: Box, x: Box) -> Box:
+def join(t: Box, y: Box, x: Box) -> Box:
     return Box(Triple(t.corner, y.corner, x.corner), Triple(t.offsets, y.offsets, x.offsets), t.real & y.real & x.real)
 
 
@@ -123,7 +126,7 @@ def _first_owned(axis: Axis, span: Span, part: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _own_edge(axis: Axis, span: Span, part: tl.constexpr, rows: tl.tensor) -> Box:
-    return _edge(axis, span, _first_owned(axis, span, part), span.size, _offsets(axis.own, rows))
+    return edge(axis, span, _first_owned(axis, span, part), span.size, offsets_on(axis.own, rows))
 
 
 @triton.jit
@@ -131,7 +134,7 @@ def own_box(walk: Boxes, block: Block, part: tl.constexpr, rows: tl.tensor) -> B
     t = _own_edge(walk.axes.t, block.t, part, rows)
     y = _own_edge(walk.axes.y, block.y, part, rows)
     x = _own_edge(walk.axes.x, block.x, part, rows)
-    return _box(t, y, x)
+    return join(t, y, x)
 
 
 @triton.jit
@@ -158,7 +161,7 @@ def next_box(walk: Boxes, block: Block, cursor: Triple) -> Triple:
 
 @triton.jit
 def _visited_edge(axis: Axis, span: Span, position: tl.tensor, columns: tl.tensor) -> Box:
-    return _edge(axis, span, position, span.high, _offsets(axis.visited, columns))
+    return edge(axis, span, position, span.high, offsets_on(axis.visited, columns))
 
 
 @triton.jit
@@ -166,13 +169,13 @@ def visited_box(walk: Boxes, block: Block, cursor: Triple, columns: tl.tensor) -
     t = _visited_edge(walk.axes.t, block.t, cursor.t, columns)
     y = _visited_edge(walk.axes.y, block.y, cursor.y, columns)
     x = _visited_edge(walk.axes.x, block.x, cursor.x, columns)
-    return _box(t, y, x)
+    return join(t, y, x)
 
 
 @triton.jit
 def _sight(axis: Axis, span: Span, part: tl.constexpr, rows: tl.tensor) -> Sight:
     first = _first_owned(axis, span, part)
-    position = tl.minimum(first + _offsets(axis.own, rows), span.size - 1)
+    position = tl.minimum(first + offsets_on(axis.own, rows), span.size - 1)
     low, high = _bounds(axis, span.size, position)
     common_low = _bounds(axis, span.size, first + (axis.own.extent - 1))[0]
     return Sight(position, low, high - low, common_low, _bounds(axis, span.size, first)[1])
@@ -199,7 +202,7 @@ def is_partial(walk: Boxes, sight: Triple, cursor: Triple) -> tl.tensor:
 
 @triton.jit
 def _sees(axis: Axis, sight: Sight, position: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    slot = (position - sight.low)[:, None] + _offsets(axis.visited, columns)[None, :]
+    slot = (position - sight.low)[:, None] + offsets_on(axis.visited, columns)[None, :]
     return slot.to(tl.uint32) < sight.width.to(tl.uint32)[:, None]  # a negative slot wraps, so one test does for two
 
 
@@ -207,30 +210,3 @@ def _sees(axis: Axis, sight: Sight, position: tl.tensor, columns: tl.tensor) -> 
 def visible(walk: Boxes, sight: Triple, cursor: Triple, columns: tl.tensor) -> tl.tensor:
     t = _sees(walk.axes.t, sight.t, cursor.t, columns)
     return t & _sees(walk.axes.y, sight.y, cursor.y, columns) & _sees(walk.axes.x, sight.x, cursor.x, columns)
-
-
-@triton.jit
-def _positions(walk: Boxes, cursor: Triple, columns: tl.tensor) -> Triple:
-    t = cursor.t + _offsets(walk.axes.t.visited, columns)
-    y = cursor.y + _offsets(walk.axes.y.visited, columns)
-    x = cursor.x + _offsets(walk.axes.x.visited, columns)
-    return Triple(t, y, x)
-
-
-@triton.jit
-def add_bias(
-    walk: Boxes,
-    block: Block,
-    sight: Triple,
-    cursor: Triple,
-    columns: tl.tensor,
-    bias: Rows,
-    scores: tl.tensor,
-) -> tl.tensor:
-    """Add the table's entry for key minus query, which is centered on no offset. Hidden keys score minus infinity."""
-    center = distance(Triple(walk.axes.t.kernel - 1, walk.axes.y.kernel - 1, walk.axes.x.kernel - 1), bias.tokens)
-    theirs = distance(_positions(walk, cursor, columns), bias.tokens)
-    ours = distance(Triple(sight.t.position, sight.y.position, sight.x.position), bias.tokens)
-    entries = bias.data + (block.head * bias.head + center) + (theirs[None, :] - ours[:, None])
-    seen = visible(walk, sight, cursor, columns)
-    return tl.where(seen, scores + tl.load(entries, seen).to(tl.float32), float("-inf"))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ninjaless.attention.kernels.boxes import add_bias
 from ninjaless.attention.kernels.rows import Rows, addresses, line, load, store
 from ninjaless.attention.kernels.softmax import LOWEST, Scale, Softmax, absorb, log_sum_exp, normalize
+from ninjaless.attention.kernels.tables import add_bias
 from ninjaless.attention.kernels.walk import (
     Block,
     Walk,
@@ -46,8 +46,13 @@ def product(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_products(ours: tl.tensor, theirs: tl.tensor) -> tl.tensor:
+    return product(ours, tl.trans(theirs), tl.zeros([ours.shape[0], theirs.shape[0]], tl.float32))
+
+
+@triton.jit
 def raw_scores(ours: tl.tensor, theirs: tl.tensor, scale: Scale) -> tl.tensor:
-    scores = product(ours, tl.trans(theirs), None)
+    scores = row_products(ours, theirs)
     if scale.early is not None:
         scores *= scale.early
     return scores
@@ -100,5 +105,5 @@ def attend(
             softmax, weights, decay = absorb(softmax, hide_past_edge(box, scores), scale)
             weighted = product(weights, load(additional.value, block.batch, key_head, box), weighted * decay[:, None])
 
-    store(out, block.batch, block.head, queries, tl.arange(0, out.padded_width), normalize(softmax.total, weighted))
+    store(out, block.batch, block.head, queries, normalize(softmax.total, weighted))
     tl.store(addresses(lse, block.batch, block.head, queries), log_sum_exp(softmax, scale), queries.real)

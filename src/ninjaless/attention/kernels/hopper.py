@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
-from ninjaless.attention.kernels.rows import Box, Rows, store
+from ninjaless.attention.kernels.rows import Box, Rows, store_channels
 
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.9
 
@@ -36,11 +36,11 @@ def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
+    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(count):
-        mbarrier.init(barriers.index(index), arrivals)
-    return barriers
+        mbarrier.init(made.index(index), arrivals)
+    return made
 
 
 @gluon.jit
@@ -48,25 +48,36 @@ def make_ring(source: Mapped, stages: gl.constexpr, consumers: gl.constexpr) -> 
     box: gl.constexpr = source.descriptor.block_shape
     shape: gl.constexpr = [stages, 1, box[1], box[2], box[3], box[4]]
     tiles = gl.allocate_shared_memory(source.descriptor.dtype, shape, source.descriptor.layout)
-    return Ring(tiles, _barriers(stages, 1), _barriers(stages, consumers))
+    return Ring(tiles, barriers(stages, 1), barriers(stages, consumers))
+
+
+@gluon.jit
+def reserve(ring: Ring, turn: gl.tensor) -> gl.tensor:
+    """Wait until this turn's stage is free."""
+    stage = turn % ring.tiles.shape[0]
+    mbarrier.wait(ring.drained.index(stage), (turn // ring.tiles.shape[0] & 1) ^ 1)
+    return stage
 
 
 @gluon.jit
 def fill(ring: Ring, turn: gl.tensor, source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> None:
-    """Start copying a box into the ring, once its stage is free."""
-    stage = turn % ring.tiles.shape[0]
-    mbarrier.wait(ring.drained.index(stage), (turn // ring.tiles.shape[0] & 1) ^ 1)
+    stage = reserve(ring, turn)
     mbarrier.expect(ring.filled.index(stage), source.descriptor.block_type.nbytes)
     corner = [batch, box.corner.t, box.corner.y, box.corner.x, head * source.head]
     _tma_load(source.descriptor, corner, ring.filled.index(stage), ring.tiles.index(stage))
 
 
 @gluon.jit
-def acquire(ring: Ring, turn: gl.tensor) -> Shared:
-    """Wait for a box, and view it as [tokens, width]."""
+def arrived(ring: Ring, turn: gl.tensor) -> Shared:
     stage = turn % ring.tiles.shape[0]
     mbarrier.wait(ring.filled.index(stage), turn // ring.tiles.shape[0] & 1)
-    tile = ring.tiles.index(stage)
+    return ring.tiles.index(stage)
+
+
+@gluon.jit
+def acquire(ring: Ring, turn: gl.tensor) -> Shared:
+    """Wait for a box, and view it as [tokens, width]."""
+    tile = arrived(ring, turn)
     return tile.reshape([tile.shape[1] * tile.shape[2] * tile.shape[3], tile.shape[4]])
 
 
@@ -76,10 +87,10 @@ def release(ring: Ring, turn: gl.tensor) -> None:
 
 
 @gluon.jit
-def times_transposed(ours: Shared, theirs: Shared) -> gl.tensor:
+def times_transposed(ours: Shared, theirs: Shared, is_async: gl.constexpr) -> gl.tensor:
     columns: gl.constexpr = theirs.shape[0]
     unused = gl.zeros([64, columns], gl.float32, accumulator_layout(columns))
-    return warpgroup_mma(ours, theirs.permute((1, 0)), unused, use_acc=False)
+    return warpgroup_mma(ours, theirs.permute((1, 0)), unused, use_acc=False, is_async=is_async)
 
 
 @gluon.jit
@@ -100,8 +111,47 @@ def row_numbers(width: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def channel_numbers(width: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, width, gl.SliceLayout(0, row_layout(width)))
+
+
+@gluon.jit
 def store_through(spent: Shared, rows: Rows, batch: gl.tensor, head: gl.tensor, box: Box, tile: gl.tensor) -> None:
     """Write an accumulator in whole rows, regrouping it in a tile of shared memory that is no longer needed."""
     spent.store(tile.to(spent.dtype))
-    channels = gl.arange(0, rows.width, gl.SliceLayout(0, row_layout(rows.width)))
-    store(rows, batch, head, box, channels, spent.load(row_layout(rows.width)))
+    store_channels(rows, batch, head, box, channel_numbers(rows.width), spent.load(row_layout(rows.width)))
+
+
+@gluon.jit
+def _run(produce: gl.constexpr, sources: gl.tuple) -> None:
+    produce(*sources)
+
+
+@gluon.jit
+def _run_part(consume: gl.constexpr, arguments: gl.tuple, part: gl.constexpr) -> None:
+    consume(*arguments, part)
+
+
+@gluon.jit
+def specialize(
+    produce: gl.constexpr, sources: gl.tuple, consume: gl.constexpr, arguments: gl.tuple, parts: gl.constexpr
+) -> None:
+    """Run `produce(*sources)` on one warp, and `consume(*arguments, part)` on a warpgroup for each part."""
+    fence_async_shared()  # TMA must see the barriers' first state
+    if parts == 2:
+        gl.warp_specialize(
+            [(_run_part, (consume, arguments, 0)), (_run_part, (consume, arguments, 1)), (_run, (produce, sources))],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_run_part, (consume, arguments, 0)),
+                (_run_part, (consume, arguments, 1)),
+                (_run_part, (consume, arguments, 2)),
+                (_run, (produce, sources)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

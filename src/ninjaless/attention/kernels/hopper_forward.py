@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ninjaless.attention.kernels.forward import AdditionalKeys, Keys
 from ninjaless.attention.kernels.hopper import (
@@ -24,12 +24,24 @@ from ninjaless.attention.kernels.hopper import (
     make_ring,
     release,
     row_numbers,
+    specialize,
     store_through,
     times_transposed,
 )
 from ninjaless.attention.kernels.rows import Rows, addresses, line
 from ninjaless.attention.kernels.softmax import LOWEST, Scale, Softmax, absorb, log_sum_exp, normalize
-from ninjaless.attention.kernels.walk import Walk, advance, hide, hide_past_edge, locate, look, own, start, visited
+from ninjaless.attention.kernels.walk import (
+    Block,
+    Walk,
+    advance,
+    hide,
+    hide_past_edge,
+    locate,
+    look,
+    own,
+    start,
+    visited,
+)
 from ninjaless.attention.kernels.window import Divisor, divide
 
 
@@ -40,29 +52,35 @@ class Rings(NamedTuple):
 
 
 @gluon.jit
-def _produce(
-    walk: Walk, rings: Rings, query: Mapped, keys: Keys, additional: AdditionalKeys, heads_per_key: Divisor
+def stream_keys(
+    walk: Walk, block: Block, key_ring: Ring, value_ring: Ring, keys: Keys, additional: AdditionalKeys, head: gl.tensor
 ) -> None:
-    block = locate(walk, gl.program_id(0))
-    key_head = divide(block.head, heads_per_key)[0]
-    for part in gl.static_range(walk.parts):
-        fill(rings.query, part, query, block.batch, block.head, own(walk, block, part, 0))
     cursor = start(walk, block)
     for step in range(block.steps):
         box = visited(walk, block, cursor, 0)
-        fill(rings.key, step, keys.key, block.batch, key_head, box)
-        fill(rings.value, step, keys.value, block.batch, key_head, box)
+        fill(key_ring, step, keys.key, block.batch, head, box)
+        fill(value_ring, step, keys.value, block.batch, head, box)
         cursor = advance(walk, block, cursor)
     if additional.present:
         for step in range(gl.cdiv(additional.length, walk.columns)):
             box = line(step * walk.columns, additional.length, 0)
-            fill(rings.key, block.steps + step, additional.key, block.batch, key_head, box)
-            fill(rings.value, block.steps + step, additional.value, block.batch, key_head, box)
+            fill(key_ring, block.steps + step, additional.key, block.batch, head, box)
+            fill(value_ring, block.steps + step, additional.value, block.batch, head, box)
+
+
+@gluon.jit
+def _produce(
+    walk: Walk, rings: Rings, query: Mapped, keys: Keys, additional: AdditionalKeys, heads_per_key: Divisor
+) -> None:
+    block = locate(walk, gl.program_id(0))
+    for part in gl.static_range(walk.parts):
+        fill(rings.query, part, query, block.batch, block.head, own(walk, block, part, 0))
+    stream_keys(walk, block, rings.key, rings.value, keys, additional, divide(block.head, heads_per_key)[0])
 
 
 @gluon.jit
 def _score(rings: Rings, step: gl.tensor, q: Shared) -> gl.tensor:
-    scores = times_transposed(q, acquire(rings.key, step))
+    scores = times_transposed(q, acquire(rings.key, step), False)
     release(rings.key, step)
     return scores
 
@@ -116,36 +134,22 @@ def attend(
     query: Mapped,
     keys: Keys,
     additional: AdditionalKeys,
+    bias: Rows,
     heads_per_key: Divisor,
     scale: Scale,
     out: Rows,
     lse: Rows,
-    stages: gl.constexpr,
 ) -> None:
+    gl.static_assert(bias.data is None)
     rings = Rings(
         make_ring(query, walk.parts, 1),
-        make_ring(keys.key, stages, walk.parts),
-        make_ring(keys.value, stages, walk.parts),
+        make_ring(keys.key, walk.stages, walk.parts),
+        make_ring(keys.value, walk.stages, walk.parts),
     )
-    fence_async_shared()
-    if walk.parts == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (walk, rings, additional, scale, out, lse, 0)),
-                (_consume, (walk, rings, additional, scale, out, lse, 1)),
-                (_produce, (walk, rings, query, keys, additional, heads_per_key)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (walk, rings, additional, scale, out, lse, 0)),
-                (_consume, (walk, rings, additional, scale, out, lse, 1)),
-                (_consume, (walk, rings, additional, scale, out, lse, 2)),
-                (_produce, (walk, rings, query, keys, additional, heads_per_key)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    specialize(
+        _produce,
+        (walk, rings, query, keys, additional, heads_per_key),
+        _consume,
+        (walk, rings, additional, scale, out, lse),
+        walk.parts,
+    )

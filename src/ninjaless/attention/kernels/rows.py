@@ -64,13 +64,25 @@ def _elements(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, channels:
 
 
 @triton.jit
-def load(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box) -> tl.tensor:
-    """[tokens, padded width], with zeros for what is not there."""
-    elements, real = _elements(rows, batch, head, box, tl.arange(0, rows.padded_width))
+def load_channels(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, channels: tl.tensor) -> tl.tensor:
+    """[tokens, channels], with zeros for what is not there."""
+    elements, real = _elements(rows, batch, head, box, channels)
     return tl.load(elements, real, other=0.0)
 
 
 @triton.jit
-def store(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, channels: tl.tensor, tile: tl.tensor) -> None:
+def load(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box) -> tl.tensor:
+    return load_channels(rows, batch, head, box, tl.arange(0, rows.padded_width))
+
+
+@triton.jit
+def store_channels(
+    rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, channels: tl.tensor, tile: tl.tensor
+) -> None:
     elements, real = _elements(rows, batch, head, box, channels)
     tl.store(elements, tile.to(rows.data.dtype.element_ty), real)
+
+
+@triton.jit
+def store(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, tile: tl.tensor) -> None:
+    store_channels(rows, batch, head, box, tl.arange(0, rows.padded_width), tile)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ninjaless.attention.kernels.rows import Box, Triple, line
-from ninjaless.attention.kernels.window import Divisor, divide, keys_seen
+from ninjaless.attention.kernels.window import Divisor, divide, partners
 
 
 class Axis(NamedTuple):
@@ -23,9 +23,11 @@ class Axis(NamedTuple):
 
 class Runs(NamedTuple):
     tiled: tl.constexpr
+    inverse: tl.constexpr
     rows: tl.constexpr
     columns: tl.constexpr
     parts: tl.constexpr
+    stages: tl.constexpr
     axes: Triple
     windows: tuple[
         tl.tensor, ...
@@ -88,8 +90,8 @@ def _field(entry: tl.tensor, index: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tiles_seen(axis: Axis, tile: tl.tensor, window: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return keys_seen(tile, axis.tiles.value, window, Divisor(1, None, None), False)
+def _tiles_seen(axis: Axis, tile: tl.tensor, window: tl.tensor, inverse: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return partners(tile, axis.tiles.value, window, Divisor(1, None, None), False, inverse)
 
 
 @triton.jit
@@ -128,9 +130,9 @@ def locate_run(walk: Runs, program: tl.tensor) -> Block:
         for rank in tl.static_range(1, walk.per_head):
             window = tl.where(head == rank, walk.windows[rank].to(tl.int64), window)
         head = _field(window, 0)
-    t_low, t_high = _tiles_seen(walk.axes.t, t, _field(window, 1))
-    y_low, y_high = _tiles_seen(walk.axes.y, y, _field(window, 2))
-    x_low, x_high = _tiles_seen(walk.axes.x, x, _field(window, 3))
+    t_low, t_high = _tiles_seen(walk.axes.t, t, _field(window, 1), walk.inverse)
+    y_low, y_high = _tiles_seen(walk.axes.y, y, _field(window, 2), walk.inverse)
+    x_low, x_high = _tiles_seen(walk.axes.x, x, _field(window, 3), walk.inverse)
 
     video = walk.axes.t.length * walk.axes.y.length * walk.axes.x.length
     block_rows: tl.constexpr = walk.parts * walk.rows

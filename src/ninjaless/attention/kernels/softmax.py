@@ -17,6 +17,7 @@ class Scale(NamedTuple):
 
     early: tl.tensor | None  # None unless there is a bias or the scale is not positive: it costs a multiplication
     exponent: tl.tensor
+    whole: tl.tensor  # as the user gave it
 
 
 class Softmax(NamedTuple):

@@ -6,6 +6,8 @@
         ... own(...) against visited(...), then hide(...)
         cursor = advance(walk, block, cursor)
 
+A block owns queries and visits keys, or, in an inverse walk, owns keys and visits the queries that see them.
+
 `rows` and `columns` number the tokens of the own and the visited box. Callers pass them in because Gluon must give them
 a layout; the rest serves Triton and Gluon alike.
 """

@@ -1,0 +1,44 @@
+"""Neighborhood attention's two products, each alone: a dense product per box, of which the window's part is kept."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ninjaless.attention.kernels.boxes import Boxes
+from ninjaless.attention.kernels.forward import product, row_products
+from ninjaless.attention.kernels.rows import Rows, load, store
+from ninjaless.attention.kernels.tables import add_bias, slots
+from ninjaless.attention.kernels.walk import advance, locate, look, own, start, visited
+
+
+@triton.jit
+def window_scores(walk: Boxes, query: Rows, key: Rows, bias: Rows, out: Rows) -> None:
+    rows, columns = tl.arange(0, walk.rows), tl.arange(0, walk.columns)
+    block = locate(walk, tl.program_id(0))
+    sight = look(walk, block, 0, rows)
+    q = load(query, block.batch, block.head, own(walk, block, 0, rows))
+    cursor = start(walk, block)
+    for _ in range(block.steps):
+        scores = row_products(q, load(key, block.batch, block.head, visited(walk, block, cursor, columns)))
+        if bias.data is not None:
+            scores = add_bias(walk, block, sight, cursor, columns, bias, scores)
+        places, in_window = slots(walk, block, sight, cursor, rows, columns, out)
+        tl.store(places, scores.to(out.data.dtype.element_ty), in_window)
+        cursor = advance(walk, block, cursor)
+
+
+@triton.jit
+def window_sums(walk: Boxes, weights: Rows, value: Rows, out: Rows) -> None:
+    """Each query's weighted sum over its keys or, on an inverse walk, each key's over its queries."""
+    rows, columns = tl.arange(0, walk.rows), tl.arange(0, walk.columns)
+    block = locate(walk, tl.program_id(0))
+    sight = look(walk, block, 0, rows)
+    total = tl.zeros([walk.rows, out.padded_width], tl.float32)
+    cursor = start(walk, block)
+    for _ in range(block.steps):
+        places, in_window = slots(walk, block, sight, cursor, rows, columns, weights)
+        values = load(value, block.batch, block.head, visited(walk, block, cursor, columns))
+        total = product(tl.load(places, in_window, other=0.0), values, total)
+        cursor = advance(walk, block, cursor)
+    store(out, block.batch, block.head, own(walk, block, 0, rows), total)

@@ -1,0 +1,75 @@
+"""The unfused products in plain PyTorch, on [batch, heads, tokens, dim or slots]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ninjaless.attention.geometry import Neighborhood
+from ninjaless.attention.patches import Budget, Patch, patches
+from ninjaless.attention.torch_path import gather, in_token_order, precise, scatter_add, without_autocast
+
+
+def _patches(pattern: Neighborhood, rows: Tensor) -> Iterator[Patch]:
+    batch, heads, length, width = rows.shape
+    return patches(pattern, length, Budget(rows.device, batch * heads, width))
+
+
+def _joined(pieces: list[tuple[Tensor, Tensor]], like: Tensor) -> Tensor:
+    return in_token_order([piece for _, piece in pieces], [place for place, _ in pieces], like.shape[2]).transpose(1, 2)
+
+
+def _spread(weights: Tensor, patch: Patch) -> Tensor:
+    """From a slot for each key of a query's window to a column for each key of its block."""
+    blocks = gather(weights, patch.queries)
+    dense = blocks.gather(-1, patch.slots().expand(*blocks.shape[:2], -1, -1, -1))
+    return torch.where(patch.visible & patch.real[..., None], dense, 0)
+
+
+def scores(pattern: Neighborhood, query: Tensor, key: Tensor, bias: Tensor | None, fill: float) -> Tensor:
+    pieces = []
+    for patch in _patches(pattern, query):
+        dense = gather(query, patch.queries) @ gather(key, patch.keys).mT
+        if bias is not None:
+            dense = dense + bias.flatten(1)[:, patch.bias_entries()]
+        dense = torch.where(patch.visible, dense, fill)
+        piece = dense.gather(-1, patch.slot_columns().expand(*dense.shape[:2], -1, -1, -1))
+        pieces.append((patch.destinations(query.shape[2]), piece.to(query.dtype)))
+    return _joined(pieces, query)
+
+
+def sums(pattern: Neighborhood, weights: Tensor, value: Tensor) -> Tensor:
+    pieces = [
+        (patch.destinations(value.shape[2]), (_spread(weights, patch) @ gather(value, patch.keys)).to(value.dtype))
+        for patch in _patches(pattern, value)
+    ]
+    return _joined(pieces, value)
+
+
+def inverse_sums(pattern: Neighborhood, weights: Tensor, value: Tensor) -> Tensor:
+    total = torch.zeros(value.shape, dtype=precise(value.dtype), device=value.device)
+    for patch in _patches(pattern, value):
+        scatter_add(total, patch.keys, _spread(weights, patch).mT @ gather(value, patch.queries))
+    return total.to(value.dtype)
+
+
+def bias_gradient(pattern: Neighborhood, score_grads: Tensor) -> Tensor:
+    """Sum [batch, heads, *tokens, slots] over the pairs with the same offset, one axis at a time."""
+    kernel = [axis.kernel for axis in pattern.axes]
+    total = score_grads.sum(0, dtype=precise(score_grads.dtype)).unflatten(-1, kernel)
+    for index, axis in enumerate(pattern.axes):
+        token = torch.arange(axis.length, device=total.device)
+        position = token // axis.dilation
+        first_entry = axis.keys_seen(position, axis.group_size(token % axis.dilation))[0] - position + axis.kernel - 1
+        entries = torch.arange(axis.kernel, device=total.device)
+        pairs = total.movedim((1, 1 + len(kernel) - index), (-2, -1))
+        if axis.causal:
+            pairs = torch.where(first_entry[:, None] + entries < axis.kernel, pairs, 0)
+        with without_autocast(total.device):
+            square = (first_entry == entries[:, None]).to(total.dtype) @ pairs
+        # Row r belongs at entries r and on. Rows padded to 2k and read back at 2k - 1 each slip by one.
+        slipped = torch.nn.functional.pad(square, (0, axis.kernel)).flatten(-2)[..., : -axis.kernel]
+        total = slipped.unflatten(-1, (axis.kernel, 2 * axis.kernel - 1)).sum(-2)
+    return total
