@@ -37,6 +37,9 @@ class Problem:
     def dense(self, tensors):
         return getattr(reference, self.op)(**tensors, **self.settings)
 
+    def fused(self, tensors):
+        return getattr(reference, self.op)(**tensors, **self.settings, attention=reference.fused_attention)
+
     def results(self, function, dtype=None, gradients=True):
         """Outputs by name, and the gradients of one fixed random loss."""
         tensors = {name: t.detach().to(dtype or t.dtype).requires_grad_(gradients) for name, t in self.tensors.items()}
@@ -55,10 +58,13 @@ class Problem:
         if ours["out"].dtype == torch.float64:
             torch.testing.assert_close(ours, exact, rtol=1e-9, atol=1e-11)
             return
-        pytorch = self.results(self.dense, gradients=gradients)
+        ways = [self.dense] if self.op == "unfused_attention" else [self.dense, self.fused]
+        pytorch = [self.results(way, gradients=gradients) for way in ways]
         assert ours["out"].is_contiguous()
         for name in ours:
-            assert_as_good_as_pytorch(f"{name} of {self.settings}", ours[name], pytorch[name], exact[name])
+            assert_as_good_as_pytorch(
+                f"{name} of {self.settings}", ours[name], exact[name], *(p[name] for p in pytorch)
+            )
 
 
 def random_tensor(rng, shape, dtype, device, layouts):

@@ -68,6 +68,19 @@ def attention(q, k, v, mask, scale=None, bias=0):
     return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
 
 
+def fused_attention(q, k, v, mask, scale=None, bias=0):
+    """The same, with the output from PyTorch's fused kernels, which want equal head dims that divide by 8."""
+    width = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8
+    padded = [torch.nn.functional.pad(t, (0, width - t.shape[-1])).contiguous() for t in (q, k, v)]
+    padded = [t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in padded]
+    additive = (q.new_zeros(mask.shape) + bias).masked_fill(~mask.to(q.device), -torch.inf).expand(*q.shape[:3], -1)
+    factor = q.shape[-1] ** -0.5 if scale is None else scale
+    out = torch.nn.functional.scaled_dot_product_attention(
+        padded[0] * math.copysign(1, factor), *padded[1:], additive, scale=abs(factor)
+    )
+    return out[..., : v.shape[-1]], attention(q, k, v, mask, scale, bias)[1]
+
+
 def neighborhood_attention(
     q,
     k,
@@ -80,6 +93,7 @@ def neighborhood_attention(
     bias=None,
     additional_keys=None,
     additional_values=None,
+    attention=attention,
 ):
     lengths = q.shape[1:-2]
     mask = neighborhood_mask(lengths, kernel_size, stride, dilation, is_causal)
@@ -93,7 +107,7 @@ def neighborhood_attention(
     return out.transpose(1, 2).unflatten(1, lengths), lse.transpose(1, 2).unflatten(1, lengths)
 
 
-def sliding_tile_attention(q, k, v, window, canvas, tile, text_length=0, scale=None):
+def sliding_tile_attention(q, k, v, window, canvas, tile, text_length=0, scale=None, attention=attention):
     windows = [window] if isinstance(window[0], int) else window
     masks = [sliding_tile_mask(each, canvas, tile, text_length, q.shape[2]) for each in windows]
     return attention(q, k, v, torch.stack(masks), scale)[0]

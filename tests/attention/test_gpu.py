@@ -73,7 +73,7 @@ def test_a_hunyuan_layer(path, canvas):
         reference.attention(*(t.to(d) for t in inputs), torch.stack(masks))[0] for d in (q.dtype, torch.float64)
     )
     assert out.isfinite().all()
-    assert_as_good_as_pytorch("out", out[:, :, rows], pytorch, exact)
+    assert_as_good_as_pytorch("out", out[:, :, rows], exact, pytorch)
 
 
 def test_huge_scores_stay_finite(path):

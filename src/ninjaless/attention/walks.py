@@ -50,17 +50,21 @@ def _header(tile: Tile, *, tiled: bool, inverse: bool) -> dict[str, Any]:
 def box_walk(pattern: Neighborhood, tile: Tile, query: Operand, *, inverse: bool, heads_fastest: bool) -> Walk:
     batch, heads = query.shape[0], query.shape[-2]
     shapes = tiling.box_shapes(pattern, tile, inverse)
-    programs = batch * heads
-    axes = []
+    programs, ever_whole, axes = batch * heads, True, []
     for index, axis in enumerate(tiling.three_axes(pattern)):
         owned = shapes.own[index] * shapes.parts[index]
         blocks = ceil_div(axis.group_size(), owned)
         programs *= blocks * axis.dilation
+        ever_whole &= 2 * axis.kernel - axis.reach(shapes.own[index]) >= shapes.visited[index]
         is_padding = index < 3 - len(pattern.axes)
         axes.append(_axis(axis, None if is_padding else blocks, shapes, index, inverse))
     inner, outer = (divisor(heads), ONE) if heads_fastest else (ONE, divisor(heads))
     argument = boxes.Boxes(
-        **_header(tile, tiled=False, inverse=inverse), axes=rows.Triple(*axes), inner_heads=inner, outer_heads=outer
+        **_header(tile, tiled=False, inverse=inverse),
+        ever_whole=Constant(ever_whole),
+        axes=rows.Triple(*axes),
+        inner_heads=inner,
+        outer_heads=outer,
     )
     return Walk(argument, programs, shapes.own, shapes.visited)
 

@@ -42,6 +42,7 @@ class Boxes(NamedTuple):
     columns: tl.constexpr
     parts: tl.constexpr
     stages: tl.constexpr
+    ever_whole: tl.constexpr  # whether a box can lie within every row's window
     axes: Triple
     inner_heads: Divisor  # the heads count either fastest or slowest; the other divisor is 1
     outer_heads: Divisor
@@ -195,7 +196,7 @@ def _sticks_out(axis: Axis, sight: Sight, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_partial(walk: Boxes, sight: Triple, cursor: Triple) -> tl.tensor:
+def _is_partial(walk: Boxes, sight: Triple, cursor: Triple) -> tl.tensor:
     t = _sticks_out(walk.axes.t, sight.t, cursor.t)
     return t | _sticks_out(walk.axes.y, sight.y, cursor.y) | _sticks_out(walk.axes.x, sight.x, cursor.x)
 
@@ -210,3 +211,18 @@ def _sees(axis: Axis, sight: Sight, position: tl.tensor, columns: tl.tensor) -> 
 def visible(walk: Boxes, sight: Triple, cursor: Triple, columns: tl.tensor) -> tl.tensor:
     t = _sees(walk.axes.t, sight.t, cursor.t, columns)
     return t & _sees(walk.axes.y, sight.y, cursor.y, columns) & _sees(walk.axes.x, sight.x, cursor.x, columns)
+
+
+@triton.jit
+def hide_in_box(walk: Boxes, sight: Triple, cursor: Triple, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    if walk.ever_whole:
+        if _is_partial(walk, sight, cursor):
+            scores = tl.where(visible(walk, sight, cursor, columns), scores, float("-inf"))
+    elif walk.axes.x.single:
+        # This term is the same at every step, so it becomes the product's starting value and costs nothing.
+        scores += tl.where(_sees(walk.axes.x, sight.x, cursor.x, columns), 0.0, float("-inf"))
+        seen = _sees(walk.axes.t, sight.t, cursor.t, columns) & _sees(walk.axes.y, sight.y, cursor.y, columns)
+        scores = tl.where(seen, scores, float("-inf"))
+    else:
+        scores = tl.where(visible(walk, sight, cursor, columns), scores, float("-inf"))
+    return scores

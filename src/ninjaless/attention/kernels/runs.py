@@ -170,11 +170,16 @@ def first_run(walk: Runs, block: Block) -> Cursor:
 
 @triton.jit
 def next_run(walk: Runs, block: Block, cursor: Cursor) -> Cursor:
-    t, y, position, end = cursor.t, cursor.y, cursor.position + walk.columns, cursor.end
-    if position >= end:
-        wraps = y + 1 == block.place.y_high
-        t, y, position, end = _enter(walk, block.place, t + wraps, tl.where(wraps, block.place.y_low, y + 1))
-    return Cursor(t, y, position, end)
+    # No branch: Triton does not prefetch through one.
+    stays = cursor.position + walk.columns < cursor.end
+    wraps = cursor.y + 1 == block.place.y_high
+    following = _enter(walk, block.place, cursor.t + wraps, tl.where(wraps, block.place.y_low, cursor.y + 1))
+    return Cursor(
+        tl.where(stays, cursor.t, following.t),
+        tl.where(stays, cursor.y, following.y),
+        tl.where(stays, cursor.position + walk.columns, following.position),
+        tl.where(stays, cursor.end, following.end),
+    )
 
 
 @triton.jit

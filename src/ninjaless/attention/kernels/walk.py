@@ -68,6 +68,6 @@ def hide(walk: Walk, sight: tl.tuple, cursor: tl.tuple, columns: tl.tensor, scor
     if walk.tiled:
         if cursor.position + walk.columns > cursor.end:
             scores = hide_past_edge(runs.visited_run(cursor, columns), scores)
-    elif boxes.is_partial(walk, sight, cursor):
-        scores = tl.where(boxes.visible(walk, sight, cursor, columns), scores, float("-inf"))
+    else:
+        scores = boxes.hide_in_box(walk, sight, cursor, columns, scores)
     return scores
