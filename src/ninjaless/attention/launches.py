@@ -29,7 +29,11 @@ class _Arguments:
     def __init__(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str, job: Job) -> None:
         self._buffers, self._hopper, self._inverse = buffers, path == "hopper", job is Job.KEY_GRADIENTS
         sizes = widths(buffers.key, buffers.value)
-        self.tile = tiling.hopper_tile(pattern, job) if self._hopper else tiling.portable_tile(gpu, pattern, sizes, job)
+        plain = buffers.bias is None and buffers.additional_keys is None
+        if self._hopper:
+            self.tile = tiling.hopper_tile(pattern, job)
+        else:
+            self.tile = tiling.portable_tile(gpu, pattern, sizes, job, plain)
         self.walk = walks.walk(pattern, self.tile, buffers.query, inverse=self._inverse)
         self.address = Addressing(*buffers)
         self.bias = self.address.bias(buffers.bias)
@@ -76,8 +80,8 @@ class _Arguments:
         return Launch(function, self.walk.programs, (self.walk.argument, *arguments), options)
 
 
-def _options(tile: Tile) -> dict[str, int]:
-    return {"num_warps": tile.warps, "num_stages": tile.stages}
+def _options(tile: Tile) -> dict[str, Any]:
+    return {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
 
 
 @planned

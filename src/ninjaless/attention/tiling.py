@@ -30,6 +30,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     parts: int = 1  # warpgroups
+    registers: int | None = None  # a cap, per thread
 
 
 class BoxShapes(NamedTuple):
@@ -49,27 +50,38 @@ class Job(Enum):
     UNFUSED = auto()
 
 
-# Each list starts with the tile that is fastest per pair. A later one must compute this much less, per step, to win.
-_HANDICAP = 1.15
-_SMALL_WINDOW_TILES = {
-    Job.FORWARD: [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)],
-    Job.QUERY_GRADIENT: [Tile(64, 32, 4, 2)],
-    Job.KEY_GRADIENTS: [Tile(64, 32, 4, 2)],
-    Job.REDUCTION: [Tile(64, 32, 4, 2)],
-    Job.UNFUSED: [Tile(64, 32, 4, 2)],
+# Tiles to choose from, each with its relative time per pair, as measured on Hopper. The outer key is the widest head.
+Choices = dict[Tile, float]
+_SMALL_WINDOWS: dict[Job, dict[int, Choices]] = {
+    Job.FORWARD: {
+        32: {Tile(32, 32, 1, 2, registers=128): 1, Tile(64, 32, 4, 3): 0.87, Tile(16, 32, 1, 2): 1.4},
+        128: {Tile(64, 32, 4, 3): 1, Tile(16, 32, 1, 2): 2.1},
+    },
+    Job.QUERY_GRADIENT: {
+        64: {Tile(64, 32, 4, 3): 1, Tile(16, 32, 1, 2): 2.1},
+        128: {Tile(64, 32, 4, 2): 1},
+    },
+    Job.KEY_GRADIENTS: {
+        32: {Tile(32, 32, 1, 2): 1, Tile(64, 32, 4, 2): 1.1, Tile(16, 32, 1, 3): 1.5},
+        64: {Tile(64, 32, 4, 3): 1, Tile(16, 32, 1, 2): 1.4},
+        128: {Tile(64, 32, 4, 2): 1},
+    },
+    Job.REDUCTION: {128: {Tile(64, 32, 4, 2): 1}},
+    Job.UNFUSED: {128: {Tile(16, 32, 1, 3): 1, Tile(64, 32, 4, 3): 0.7}},
 }
-_LARGE_WINDOW_TILES = {
-    Job.FORWARD: [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2)],
-    Job.QUERY_GRADIENT: [Tile(128, 64, 8, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2)],
-    Job.KEY_GRADIENTS: [Tile(128, 64, 8, 3), Tile(64, 32, 4, 2)],
-    Job.REDUCTION: [Tile(64, 32, 4, 2)],
-    Job.UNFUSED: [Tile(64, 32, 4, 2)],
+_LARGE_WINDOWS: dict[Job, Choices] = {
+    Job.FORWARD: {Tile(128, 64, 8, 2, registers=128): 1, Tile(64, 64, 4, 3): 1.18, Tile(64, 32, 4, 2): 1.4},
+    Job.QUERY_GRADIENT: {Tile(128, 64, 8, 3): 1, Tile(64, 64, 4, 2): 1.15, Tile(64, 32, 4, 2): 1.4},
+    Job.KEY_GRADIENTS: {Tile(128, 64, 8, 3): 1, Tile(64, 32, 4, 2): 1.3},
+    Job.REDUCTION: {Tile(64, 32, 4, 2): 1},
+    Job.UNFUSED: {Tile(64, 32, 4, 3): 1},
 }
-_HOPPER_TILES = {
-    Job.FORWARD: [Tile(64, 128, 4, 2, parts=3), Tile(64, 128, 4, 2, parts=2)],
-    Job.QUERY_GRADIENT: [Tile(64, 128, 4, 2, parts=2)],
-    Job.KEY_GRADIENTS: [Tile(64, 64, 4, 4, parts=2)],
+_HOPPER: dict[Job, Choices] = {
+    Job.FORWARD: {Tile(64, 128, 4, 2, parts=3): 1, Tile(64, 128, 4, 3, parts=2): 1.15},
+    Job.QUERY_GRADIENT: {Tile(64, 128, 4, 2, parts=2): 1, Tile(64, 64, 4, 3, parts=3): 1.08},
+    Job.KEY_GRADIENTS: {Tile(64, 64, 4, 3, parts=2): 1},
 }
+_SMALLEST = Tile(16, 16, 2, 1)
 
 
 def padded_width(width: int) -> int:
@@ -77,17 +89,24 @@ def padded_width(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
-def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths, job: Job) -> Tile:
-    if widths.itemsize == 4 or max(widths.key, widths.value) > 128:
-        candidates = [Tile(64, 32, 4, 2), Tile(32, 32, 2, 2)] if job is Job.FORWARD else [Tile(32, 32, 4, 2)]
+def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths, job: Job, plain: bool = True) -> Tile:
+    """`plain` says that there is neither a bias nor additional keys."""
+    widest = max(widths.key, widths.value)
+    choices: Choices
+    if widths.itemsize == 4 or widest > 128:
+        choices = {Tile(64, 32, 4, 2): 1, Tile(32, 32, 2, 2): 1.2} if job is Job.FORWARD else {Tile(32, 32, 4, 2): 1}
+    elif pattern.volume < SMALL_WINDOW:
+        choices = next(tiles for width, tiles in _SMALL_WINDOWS[job].items() if widest <= width)
     else:
-        candidates = (_SMALL_WINDOW_TILES if pattern.volume < SMALL_WINDOW else _LARGE_WINDOW_TILES)[job]
-    fitting = [tile for tile in candidates if _shared_memory(tile, widths, job) <= gpu.shared_memory]
-    return _cheapest(pattern, fitting or [Tile(16, 16, 2, 1)], job)
+        choices = _LARGE_WINDOWS[job]
+    fitting = {tile: cost for tile, cost in choices.items() if _shared_memory(tile, widths, job) <= gpu.shared_memory}
+    tile = _cheapest(pattern, fitting, job) if fitting else _SMALLEST
+    # A cap on registers lets more blocks share a processor. Other cards and longer kernels would spill under it.
+    return tile if gpu.arch == 90 and plain else tile._replace(registers=None)
 
 
 def hopper_tile(pattern: Pattern, job: Job) -> Tile:
-    return _cheapest(pattern, _HOPPER_TILES[job], job)
+    return _cheapest(pattern, _HOPPER[job], job)
 
 
 def _shared_memory(tile: Tile, widths: Widths, job: Job) -> int:
@@ -97,9 +116,8 @@ def _shared_memory(tile: Tile, widths: Widths, job: Job) -> int:
     return copies * (elements + tile.rows * tile.columns) * widths.itemsize
 
 
-def _cheapest(pattern: Pattern, tiles: list[Tile], job: Job) -> Tile:
-    costs = [_pairs_per_token(pattern, tile, job) * _HANDICAP**rank for rank, tile in enumerate(tiles)]
-    return tiles[costs.index(min(costs))]
+def _cheapest(pattern: Pattern, choices: Choices, job: Job) -> Tile:
+    return min(choices, key=lambda tile: choices[tile] * _pairs_per_token(pattern, tile, job))
 
 
 def _pairs_per_token(pattern: Pattern, tile: Tile, job: Job) -> float:

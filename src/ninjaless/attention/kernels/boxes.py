@@ -161,15 +161,20 @@ def next_box(walk: Boxes, block: Block, cursor: Triple) -> Triple:
 
 
 @triton.jit
-def _visited_edge(axis: Axis, span: Span, position: tl.tensor, columns: tl.tensor) -> Box:
-    return edge(axis, span, position, span.high, offsets_on(axis.visited, columns))
+def _visited_edge(axis: Axis, span: Span, position: tl.tensor, columns: tl.tensor, clamp: tl.constexpr) -> Box:
+    offsets = offsets_on(axis.visited, columns)
+    if clamp:  # repeat the last token, which the mask hides: that is cheaper than predicating the loads
+        box = edge(axis, span, position, span.high, tl.minimum(offsets, span.high - position - 1))
+        return Box(box.corner, box.offsets, offsets == offsets)
+    else:
+        return edge(axis, span, position, span.high, offsets)
 
 
 @triton.jit
 def visited_box(walk: Boxes, block: Block, cursor: Triple, columns: tl.tensor) -> Box:
-    t = _visited_edge(walk.axes.t, block.t, cursor.t, columns)
-    y = _visited_edge(walk.axes.y, block.y, cursor.y, columns)
-    x = _visited_edge(walk.axes.x, block.x, cursor.x, columns)
+    t = _visited_edge(walk.axes.t, block.t, cursor.t, columns, not walk.ever_whole)
+    y = _visited_edge(walk.axes.y, block.y, cursor.y, columns, not walk.ever_whole)
+    x = _visited_edge(walk.axes.x, block.x, cursor.x, columns, not walk.ever_whole)
     return join(t, y, x)
 
 
