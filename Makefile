@@ -12,7 +12,7 @@ test: lint
 	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m interpreted
 
 test-gpu: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m gpu
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup -m gpu
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

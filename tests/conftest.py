@@ -21,9 +21,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def poisoned_memory():
     """In this mode torch.empty fills with NaN, so an element that no kernel writes cannot pass."""
+    torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture

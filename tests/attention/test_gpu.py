@@ -1,11 +1,14 @@
+import functools
 import math
 
 import pytest
 import torch
+from numpy import index_exp as index
 
 import ninjaless
-from ninjaless.attention import neighborhood_attention, sliding_tile_attention
-from tests.accuracy import assert_as_good_as_pytorch
+from ninjaless.attention import neighborhood_attention, nn, sliding_tile_attention
+from ninjaless.attention.unfused import neighborhood_scores
+from tests.accuracy import assert_as_good_as_pytorch, worst_row_error
 from tests.attention import reference
 from tests.attention.golden import golden_cases
 from tests.attention.problems import FUSED, KINDS, Problem
@@ -132,3 +135,69 @@ def test_an_empty_batch(path):
     q = randn(0, 40, 40, 2, 64).requires_grad_()
     out = neighborhood_attention(q, q, q, 23)
     assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape
+
+
+def _needs_memory(gigabytes):
+    if torch.cuda.mem_get_info()[1] < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GiB of GPU memory")
+
+
+def _assert_last_rows_match(function, inputs, keep, check):
+    """Far from a cut, results and gradients must be those of the cropped problem."""
+
+    def run(tensors):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        out = function(*leaves)
+        return [t[check].clone() for t in (out.detach(), *torch.autograd.grad(out, leaves, out.detach()))]
+
+    assert max(tensor.numel() for tensor in inputs) > 2**31 or function(*inputs).numel() > 2**31
+    for whole, cropped in zip(run(inputs), run([tensor[keep].clone() for tensor in inputs]), strict=True):
+        assert worst_row_error(whole, cropped.double()) < 4 * torch.finfo(whole.dtype).eps
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.xdist_group("memory")
+def test_wide_values_past_2_to_the_31_elements():
+    _needs_memory(70)
+    (q, k), v = randn(2, 1, 1216, 1216, 4, 32, dtype=torch.float16), randn(1, 1216, 1216, 4, 384, dtype=torch.float16)
+    attend = functools.partial(neighborhood_attention, kernel_size=(3, 15), dilation=16)
+    _assert_last_rows_match(attend, (q, k, v), index[:, -160:], index[:, -32:])
+
+
+@pytest.mark.xdist_group("memory")
+def test_batches_past_2_to_the_31_elements(path):
+    _needs_memory(70)
+    q = randn(33, 256, 256, 8, 128)
+    _assert_last_rows_match(functools.partial(neighborhood_attention, kernel_size=5), (q, q, q), index[-1:], index[-1:])
+
+
+@pytest.mark.xdist_group("memory")
+def test_scores_past_2_to_the_31_elements():
+    _needs_memory(70)
+    q, k = randn(2, 1, 16, 1664, 1664, 8, dtype=torch.float16)
+    _assert_last_rows_match(
+        functools.partial(neighborhood_scores, kernel_size=7), (q, k), index[:, :, -40:], index[:, :, -8:]
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradients_have_the_same_bits_on_every_run(kind):
+    for seed in (0, 4):
+        problem = kind(seed, torch.bfloat16, "cuda", tokens=3000, dims=DIMS)
+        torch.testing.assert_close(problem.results(problem.ours), problem.results(problem.ours), rtol=0, atol=0)
+
+
+def test_a_training_step_replays_from_a_cuda_graph():
+    layer = nn.NeighborhoodAttention2D(64, 2, 7, rel_pos_bias=True).cuda().bfloat16()
+    x = randn(2, 24, 24, 64)
+
+    def step():
+        return torch.autograd.grad(layer(x).sum(), list(layer.parameters()))
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(replayed, step())

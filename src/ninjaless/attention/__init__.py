@@ -1,5 +1,6 @@
 """Local attention for images and video."""
 
+from ninjaless.attention import nn
 from ninjaless.attention.functional import neighborhood_attention, sliding_tile_attention
 from ninjaless.attention.mask_strategy import read_mask_strategy
 from ninjaless.attention.tile_order import from_tile_order, to_tile_order
@@ -7,6 +8,7 @@ from ninjaless.attention.tile_order import from_tile_order, to_tile_order
 __all__ = [
     "from_tile_order",
     "neighborhood_attention",
+    "nn",
     "read_mask_strategy",
     "sliding_tile_attention",
     "to_tile_order",

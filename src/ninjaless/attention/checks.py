@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ninjaless.runtime.ops import is_distributed
+
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -46,6 +48,8 @@ def alike(**tensors: Any) -> None:
             raise ValueError(f"{name} is a {type(tensor).__name__}; give a torch.Tensor")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ValueError(f"{name} is a sparse or nested tensor; give a dense one")
+        if is_distributed(tensor) != is_distributed(first):
+            raise ValueError(f"only one of {first_name} and {name} is a DTensor; distribute both on the same mesh")
         if tensor.dtype != first.dtype:
             raise ValueError(f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; cast them to one dtype")
         if tensor.device != first.device:

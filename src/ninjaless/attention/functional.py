@@ -14,7 +14,7 @@ from ninjaless.attention import checks
 from ninjaless.attention.ops import NEIGHBORHOOD, SLIDING_TILE, FusedAttention
 from ninjaless.attention.routing import WIDEST_HEAD
 from ninjaless.attention.tile_order import DEFAULT_TILE, check_canvas_fits
-from ninjaless.runtime.ops import autocast
+from ninjaless.runtime.ops import autocast, is_distributed
 
 PerAxis = int | Sequence[int]
 
@@ -144,6 +144,18 @@ def _check_additional(k: Tensor, v: Tensor, keys: Any, values: Any) -> None:
 def _attend(
     op: FusedAttention, q: Tensor, k: Tensor, v: Tensor, bias: Any, more_keys: Any, more_values: Any, settings: Any
 ) -> tuple[Tensor, Tensor]:
+    if is_distributed(q):
+        from ninjaless.attention.sharding import on_shards
+
+        def on_shard(heads: slice, *shards: Any) -> tuple[Tensor, Tensor]:
+            scale, windows, *rest = settings
+            if op is SLIDING_TILE and len(windows) > 3:
+                windows = windows[3 * heads.start : 3 * heads.stop]
+            return _attend(op, *shards, settings=(scale, windows, *rest))  # type: ignore[misc]
+
+        axis = 1 if op.heads_first else q.dim() - 2
+        out, lse = on_shards(on_shard, (q, k, v, bias, more_keys, more_values), (axis, axis, axis, 0, 2, 2))
+        return out, lse
     if v.shape[-1] <= WIDEST_HEAD:
         return op(q, k, v, bias, more_keys, more_values, *settings)
     # Values wider than a kernel's registers are independent slices under the same weights.

@@ -112,8 +112,8 @@ def _save(ctx: Any, arguments: Sequence[Any], results: tuple[Tensor, Tensor]) ->
     ctx.set_materialize_grads(False)
 
 
-def _neighborhood(query: Tensor, *per_axis: Sequence[Any]) -> Neighborhood:
-    return Neighborhood(tuple(map(Axis, query.shape[1:-2], *per_axis)))
+def _neighborhood(query: Tensor, kernel: Any, stride: Any, dilation: Any, causal: Any) -> Neighborhood:
+    return Neighborhood(tuple(map(Axis, query.shape[1:-2], kernel, stride, dilation, map(bool, causal))))
 
 
 def _sliding_tiles(query: Tensor, windows: Any, canvas: Any, tile: Any, text_length: int) -> SlidingTiles:
@@ -123,7 +123,7 @@ def _sliding_tiles(query: Tensor, windows: Any, canvas: Any, tile: Any, text_len
 
 NEIGHBORHOOD = FusedAttention(
     "neighborhood_attention",
-    "int[] kernel_size, int[] stride, int[] dilation, bool[] is_causal",
+    "int[] kernel_size, int[] stride, int[] dilation, int[] is_causal",  # torch.jit.trace takes no bool[]
     _neighborhood,
     heads_first=False,
 )

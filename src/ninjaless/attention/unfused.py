@@ -16,7 +16,7 @@ from ninjaless.attention import checks, unfused_torch_path
 from ninjaless.attention.geometry import Axis, Neighborhood
 from ninjaless.attention.routing import WIDEST_HEAD, portable_obstacle
 from ninjaless.attention.torch_path import without_autocast
-from ninjaless.runtime.ops import autocast, define, differentiate, must_decompose
+from ninjaless.runtime.ops import autocast, define, differentiate, is_distributed, must_decompose
 from ninjaless.runtime.paths import choose_path
 
 
@@ -30,7 +30,7 @@ def neighborhood_scores(
     checks.shaped("key", key, query.shape, "to match query")
     if rpb is not None:
         checks.bias_table("rpb", rpb, query, query.shape[1], window[0])
-    return (_scores_in_pytorch if must_decompose() else SCORES)(query, key, rpb, -math.inf, *window)
+    return _apply(SCORES, _scores_in_pytorch, (query, key, rpb), (-math.inf, *window))
 
 
 def neighborhood_sums(
@@ -41,7 +41,16 @@ def neighborhood_sums(
     checks.alike(attn=attn, value=value)
     window = _checked_window("value", value, kernel_size, dilation, is_causal)
     checks.shaped("attn", attn, [*value.shape[:-1], math.prod(window[0])], "with a weight for each key of a window")
-    return (_sums_in_pytorch if must_decompose() else SUMS)(attn, value, False, *window)
+    return _apply(SUMS, _sums_in_pytorch, (attn, value), (False, *window))
+
+
+def _apply(op: Any, decomposed: Any, tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Tensor:
+    function = decomposed if must_decompose() else op
+    if not is_distributed(tensors[0]):
+        return function(*tensors, *settings)
+    from ninjaless.attention.sharding import on_shards
+
+    return on_shards(lambda _, *shards: (function(*shards, *settings),), tensors, (1, 1, 0)[: len(tensors)])[0]
 
 
 def _checked_window(name: str, rows: Tensor, kernel_size: Any, dilation: Any, is_causal: Any) -> tuple[Any, ...]:
@@ -54,7 +63,7 @@ def _checked_window(name: str, rows: Tensor, kernel_size: Any, dilation: Any, is
 
 
 def _pattern(rows: Tensor, kernel: Sequence[int], dilation: Sequence[int], causal: Sequence[bool]) -> Neighborhood:
-    return Neighborhood(tuple(map(Axis, rows.shape[2:-1], kernel, [1] * len(kernel), dilation, causal)))
+    return Neighborhood(tuple(map(Axis, rows.shape[2:-1], kernel, [1] * len(kernel), dilation, map(bool, causal))))
 
 
 def _uses_kernels(pattern: Neighborhood, rows: Tensor) -> bool:
@@ -139,7 +148,7 @@ def _sum_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-_WINDOW = "int[] kernel_size, int[] dilation, bool[] is_causal"
+_WINDOW = "int[] kernel_size, int[] dilation, int[] is_causal"
 SCORES = define(
     f"neighborhood_scores(Tensor query, Tensor key, Tensor? bias, float fill, {_WINDOW}) -> Tensor",
     _scores,

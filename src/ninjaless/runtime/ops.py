@@ -58,6 +58,11 @@ def must_decompose() -> bool:
     )
 
 
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor. Importing that class takes a second, which only those who use it should pay."""
+    return type(tensor) is not torch.Tensor and type(tensor).__name__ == "DTensor"
+
+
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """Cast tensors as autocast would a matrix product's operands. The first decides which device's setting applies."""
     kind = tensors[0].device.type if isinstance(tensors[0], torch.Tensor) else "meta"
