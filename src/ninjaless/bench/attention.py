@@ -14,6 +14,7 @@ from torch import Tensor
 import ninjaless
 from ninjaless.attention import neighborhood_attention, read_mask_strategy, sliding_tile_attention
 from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles, Triple
+from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.bench import attention_peers as peers
 from ninjaless.bench.attention_peers import Attention
 from ninjaless.bench.cases import Call, Case, Peer, Trial
@@ -38,13 +39,18 @@ def neighborhood(pattern: Neighborhood) -> Attention:
 
 
 class _Workload:
-    """One forward pass of any implementation."""
+    """A forward pass, or a forward and a backward pass, of any implementation."""
 
-    products = 2  # matrix products per visible pair
-    tensors = 4  # of q's size, moved
+    def __init__(self, training: bool) -> None:
+        self.training = training
+        # Matrix products for each visible pair, and tensors of q's size that must be read or written.
+        self.products, self.tensors = (7, 12) if training else (2, 4)
 
     def call(self, attention: Attention, inputs: Sequence[Tensor]) -> Call:
-        return lambda: attention(*inputs)
+        if not self.training:
+            return lambda: attention(*inputs)
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return lambda: torch.autograd.grad(attention(*leaves), leaves, inputs[2])[0]
 
     def trial(self, ours: Attention, inputs: list[Tensor], pairs: int, others: dict[str, Peer]) -> Trial:
         call = self.call(ours, inputs)
@@ -69,6 +75,8 @@ def _sta(work: _Workload, device: torch.device) -> Trial:
         "FlexAttention": Peer(lambda: work.call(peers.flex_sliding_tiles(HUNYUAN, device), inputs)),
         "dense SDPA": Peer(lambda: work.call(peers.dense, inputs), same_result=False),
     }
+    if work.training:
+        del others["fastvideo-kernel"]  # it has no backward pass
     return work.trial(sliding_tiles(HUNYUAN), inputs, _hunyuan_pairs(HUNYUAN.windows * HUNYUAN_HEADS), others)
 
 
@@ -113,6 +121,14 @@ def _na(
     return work.trial(neighborhood(pattern), inputs, math.prod(shape[:-1]) * pattern.volume, others)
 
 
+def _unfused(shape: tuple[int, ...], kernel: Sequence[int], device: torch.device) -> Trial:
+    batch, *lengths, heads, dim = shape
+    q, k, v = random_inputs((batch, heads, *lengths, dim), device)
+    slots = q.numel() // dim * math.prod(kernel)
+    moved = 4 * q.nbytes + 2 * slots * q.itemsize
+    return Trial(lambda: neighborhood_sums(neighborhood_scores(q, k, kernel), v, kernel), moved, 4 * slots * dim)
+
+
 _NEIGHBORHOODS = {
     "na3d-strided": ((1, 30, 48, 80, 24, 128), (18, 24, 24), (16, 8, 8)),
     "na3d-sliding": ((1, 30, 48, 80, 24, 128), (18, 24, 24), (1, 1, 1)),
@@ -126,14 +142,19 @@ def times(sizes: Sequence[int]) -> str:
 
 
 def cases(mask_strategy: Path | None = None) -> list[Case]:
-    forward = _Workload()
     hunyuan = "canvas 30x48x80 and 256 text tokens, 24 heads of 128"
-    found = [Case("sta-hunyuan", f"{hunyuan}, window 3x3x3 tiles", functools.partial(_sta, forward))]
+    found = []
+    for suffix, work in (("", _Workload(training=False)), ("-train", _Workload(training=True))):
+        found.append(Case(f"sta-hunyuan{suffix}", f"{hunyuan}, window 3x3x3 tiles", functools.partial(_sta, work)))
+        for name, (shape, kernel, stride) in _NEIGHBORHOODS.items():
+            about = f"{times(shape)}, kernel {times(kernel)}, stride {times(stride)}"
+            found.append(Case(name + suffix, about, functools.partial(_na, work, shape, kernel, stride)))
+    for name, (shape, kernel, _) in _NEIGHBORHOODS.items():
+        if len(kernel) == 2:
+            about = f"{times(shape)}, kernel {times(kernel)}; scores, then sums"
+            found.append(Case(f"{name}-unfused", about, functools.partial(_unfused, shape, kernel)))
     if mask_strategy:
         layers = read_mask_strategy(mask_strategy)[-1]
         about = f"{hunyuan}; the {len(layers)} layers of the strategy's last step"
         found.append(Case("sta-hunyuan-step", about, functools.partial(_sta_step, layers)))
-    for name, (shape, kernel, stride) in _NEIGHBORHOODS.items():
-        about = f"{times(shape)}, kernel {times(kernel)}, stride {times(stride)}"
-        found.append(Case(name, about, functools.partial(_na, forward, shape, kernel, stride)))
     return found

@@ -41,14 +41,15 @@ def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def natten(pattern: Neighborhood) -> Attention:
     module = importlib.import_module("natten")
-    if not getattr(module, "HAS_LIBNATTEN", False):
-        raise ModuleNotFoundError(name="natten's compiled library")
+    importlib.import_module("natten.libnatten")  # neither our stand-in nor an unbuilt natten has it
     _, kernel, stride, _, _ = zip(*pattern.axes, strict=True)
     return lambda q, k, v: getattr(module, f"na{len(kernel)}d")(q, k, v, kernel_size=kernel, stride=stride)
 
 
 def fastvideo(pattern: SlidingTiles, heads: int) -> Attention:
     function = importlib.import_module("fastvideo_kernel.ops").sliding_tile_attention
+    if function.__module__.startswith("ninjaless"):
+        raise RuntimeError("it is patched to call ninjaless")
     windows = list(pattern.windows) * (heads // len(pattern.windows))
     return lambda q, k, v: function(q, k, v, windows, pattern.text_length, True, "x".join(map(str, pattern.canvas)))
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 _SAMPLE_MILLISECONDS = 300
+_LONG_MILLISECONDS = 1000  # one run of this length is its own average
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 
 
@@ -24,6 +25,8 @@ def milliseconds(function: Callable[[], object], device: torch.device) -> float:
     clock = _event_times if device.type == "cuda" else functools.partial(_wall_times, device)
     function()
     (estimate,) = clock(function, 1)
+    if estimate > _LONG_MILLISECONDS:
+        return estimate
     runs = min(max(round(_SAMPLE_MILLISECONDS / estimate), _FEWEST_RUNS), _MOST_RUNS)
     return statistics.median(clock(function, runs))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from ninjaless.cli import bench, demo
+from ninjaless.cli import bench, compat, demo
 
 app = typer.Typer(
     help="Fast GPU ops for PyTorch with no build step.",
@@ -14,6 +14,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(bench.bench)
+app.command(context_settings={"allow_interspersed_args": False})(compat.run)
+app.command()(compat.provide)
 
 
 def main() -> None:

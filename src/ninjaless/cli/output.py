@@ -14,9 +14,9 @@ out = Console(markup=False, emoji=False, highlight=False)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap=True)
 
 
-def fail(message: object) -> NoReturn:
+def fail(message: object, status: int = 2) -> NoReturn:
     errors.print(f"ninjaless: {message}")
-    raise typer.Exit(2)
+    raise typer.Exit(status)
 
 
 def table(words: list[str], numbers: list[str]) -> Table:

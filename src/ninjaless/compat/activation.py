@@ -1,0 +1,55 @@
+"""Serving packages from a folder in the cache, put first on the import path: `enable` and `ninjaless run`."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import filelock
+
+from ninjaless.compat import files, patching
+from ninjaless.compat.catalog import Served
+from ninjaless.runtime import cache
+
+
+def enable(chosen: list[Served]) -> None:
+    for served in chosen:
+        imported = sys.modules.get(served.package.module)
+        if imported and not served.package.is_patch and getattr(imported, "__ninjaless__", None) != served.version:
+            raise RuntimeError(
+                f"another {served.package.module} is already imported; call enable({str(served)!r}) before that"
+            )
+    folder = str(prepare(chosen))
+    sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
+    os.environ["PYTHONPATH"] = python_path(folder)
+    importlib.invalidate_caches()
+    for package, _ in chosen:
+        if package.is_patch:
+            patching.watch(package.module)
+
+
+def python_path(folder: str) -> str:
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", folder)]
+    return os.pathsep.join([folder, *others])
+
+
+def prepare(chosen: list[Served]) -> Path:
+    """The folder that serves these packages. Any number of processes may ask for it at once."""
+    texts = {path: text for each in chosen if not each.package.is_patch for path, text in files.stand_in(each).items()}
+    if patched := [package for package, _ in chosen if package.is_patch]:
+        texts["sitecustomize.py"] = files.sitecustomize(patched)
+    folder = cache.folder().absolute() / "compat" / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            files.write(folder, {path: text for path, text in texts.items() if not _holds(folder / path, text)})
+    except OSError as error:
+        raise OSError(f"cannot write {folder} ({error.strerror}); set {cache.VARIABLE} to a writable folder") from error
+    return folder
+
+
+def _holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_bytes() == text.encode()

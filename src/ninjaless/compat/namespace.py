@@ -1,0 +1,94 @@
+"""Building a stand-in's modules from a table of which releases have which names."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from packaging.version import Version
+
+
+class Export(NamedTuple):
+    """A name that the releases from `since` to `until` have in `modules`, where "" is the package itself.
+
+    `make(home)` builds its value, given the full name of the first of those modules.
+    """
+
+    since: str
+    until: str
+    modules: Sequence[str]
+    name: str
+    make: Callable[[str], Any]
+
+    def is_in(self, version: str) -> bool:
+        return Version(self.since) <= Version(Version(version).base_version) <= Version(self.until)
+
+
+def function(signature: str, target: Callable[..., Any], home: str, **fixed: Any) -> Any:
+    """A function with exactly this signature, that passes all its arguments to `target` by keyword.
+
+    It is compiled from source, as dataclasses' methods are, so that it is quick and torch.compile can trace it.
+    """
+    definition: Any = ast.parse(f"def {signature}: pass").body[0]
+    keywords = [f"{name}={name}" for name in [*(argument.arg for argument in definition.args.args), *fixed]]
+    scope = {"__name__": home, "_target": target, **fixed}
+    exec(f"def {signature}:\n    return _target({', '.join(keywords)})", scope)
+    scope[definition.name].__doc__ = target.__doc__
+    return scope[definition.name]
+
+
+def populate(package: str, version: str, exports: Sequence[Export]) -> None:
+    vars(sys.modules[package]).update(__version__=version, __ninjaless__=version)
+    elsewhere = _Elsewhere(package, version, exports)
+    sys.modules[package].__getattr__ = elsewhere.explainer("")  # type: ignore[method-assign]
+    for export in exports:
+        if export.is_in(version):
+            modules = [_module(package, path, elsewhere) for path in export.modules]
+            value = export.make(modules[0].__name__)
+            for module in modules:
+                setattr(module, export.name, value)
+    sys.meta_path.append(elsewhere)
+
+
+def _module(package: str, path: str, elsewhere: _Elsewhere) -> ModuleType:
+    name = f"{package}.{path}".rstrip(".")
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        vars(module).update(__spec__=ModuleSpec(name, None), __path__=[], __getattr__=elsewhere.explainer(path))
+        parent, _, child = path.rpartition(".")
+        setattr(_module(package, parent, elsewhere), child, module)
+    return sys.modules[name]
+
+
+class _Elsewhere:
+    """Says which release has a name or module that this one lacks, while `hasattr` and `find_spec` still say no."""
+
+    def __init__(self, package: str, version: str, exports: Sequence[Export]) -> None:
+        self._package, self._version, self._exports = package, version, exports
+
+    def _message(self, missing: str, holders: Iterable[Export]) -> str:
+        release = max((export.until for export in holders), key=Version, default=None)
+        hint = f"; {self._package}=={release} has it, so ask for that SPEC" if release else ""
+        return f"ninjaless's {self._package} {self._version} has no {missing}{hint}"
+
+    def explainer(self, path: str) -> Callable[[str], Any]:
+        def missing(name: str) -> Any:
+            inner = f"{path}.{name}".lstrip(".")
+            holders = (e for e in self._exports if (e.name == name and path in e.modules) or inner in e.modules)
+            # `from a import b` would replace an AttributeError's message with its own.
+            caller = sys._getframe(1)
+            importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+            raise (ImportError if importing else AttributeError)(self._message(f"{self._package}.{inner}", holders))
+
+        return missing
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        package, _, inner = name.partition(".")
+        if package == self._package and sys._getframe(2).f_code.co_name != "find_spec":
+            holders = (export for export in self._exports if inner in export.modules)
+            raise ModuleNotFoundError(self._message(name, holders), name=name)

@@ -1,0 +1,50 @@
+"""Patching an installed package as it is imported. This runs at start-up, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def watch(name: str) -> None:
+    """Have `ninjaless.compat.<name>.patch` applied to a module: now if it is imported, or else when it is."""
+    if name in sys.modules:
+        _patch(sys.modules[name])
+    elif not any(isinstance(finder, _Finder) and finder.name == name for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder(name))
+
+
+def _patch(module: ModuleType) -> None:
+    importlib.import_module(f"ninjaless.compat.{module.__name__.replace('.', '_')}").patch(module)
+
+
+class _Finder:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    """The package's own loader, followed by the patch."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _patch(module)

@@ -1,0 +1,31 @@
+import os
+import sys
+
+import pytest
+
+import ninjaless.compat
+from ninjaless.compat.natten import switches
+
+SERVED = ("natten", "st_attn", "fastvideo_kernel")
+
+
+@pytest.fixture
+def enable(monkeypatch, tmp_path):
+    """`ninjaless.compat.enable`, in a process that has not yet imported any served package."""
+    monkeypatch.setenv("NINJALESS_CACHE", os.environ.get("NINJALESS_CACHE", str(tmp_path / "the cache")))
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(switches, "_state", dict(switches._state))
+    yield ninjaless.compat.enable
+    for name in [name for name in sys.modules if name.partition(".")[0] in SERVED]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def natten_of(enable):
+    def imported(version):
+        enable(f"natten=={version}")
+        return __import__("natten")
+
+    return imported

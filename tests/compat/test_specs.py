@@ -1,0 +1,51 @@
+import importlib.metadata
+
+import pytest
+
+from ninjaless.compat import catalog
+
+
+@pytest.mark.parametrize(
+    ("spec", "served"),
+    [
+        ("natten==0.17.4", "natten==0.17.4"),
+        ("NATTEN == 0.17.3+torch250cu124", "natten==0.17.3+torch250cu124"),
+        ("natten==0.14.2.post4", "natten==0.14.2.post4"),
+        ("natten==0.17.*", "natten==0.17.5"),
+        ("natten>=0.14.6,<0.15.0", "natten==0.14.6"),
+        ("natten>=0.21.5", "natten==0.21.7"),
+        ("st-attn", "st_attn==0.0.7"),
+    ],
+)
+def test_a_spec_resolves_as_pip_would(spec, served):
+    assert str(catalog.resolve(spec)) == served
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("natten", r"(?s)needs a version.*0\.14\.4  \(OneFormer\).*Cosmos"),
+        ("natten==0.16.0", r"(?s)matches no release.*0\.17\.4"),
+        ("flash-attn==2.0", r"(?s)names no package.*natten 0\.14\.1.*st_attn.*fastvideo-kernel"),
+        ("natten=0.17.4", "is no requirement"),
+        ("git+https://github.com/SHI-Labs/NATTEN", "always builds: remove that line"),
+        ("natten @ https://example.com/natten.whl", "always builds"),
+        ("natten==0.17.4+a');print('", "is no requirement"),
+    ],
+)
+def test_a_bad_spec_says_what_is_served(spec, message):
+    with pytest.raises(ValueError, match=message):
+        catalog.resolve(spec)
+
+
+def test_two_versions_of_one_package_are_refused():
+    with pytest.raises(ValueError, match="both asked for"):
+        catalog.resolve_all(["natten==0.17.4", "natten==0.21.7"])
+
+
+def test_a_patch_needs_a_served_release_installed(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "9.0")
+    with pytest.raises(
+        ValueError, match=r"fastvideo-kernel 9\.0 is installed; run: pip install fastvideo-kernel==0\.3\.5"
+    ):
+        catalog.resolve("fastvideo-kernel")
