@@ -79,6 +79,11 @@ def test_positional_constructor_arguments(natten_of, version, expected):
     ("version", "qk", "av"),
     [
         ("0.14.4", lambda f, q, k, b: f.natten2dqkrpb(q, k, b, 2), lambda f, a, v: f.natten2dav(a, v, 2)),
+        (
+            "0.14.6",
+            lambda f, q, k, b: f.NATTEN2DQKRPBFunction.apply(q, k, b, 3, 2),
+            lambda f, a, v: f.NATTEN2DAVFunction.apply(a, v, 3, 2),
+        ),
         ("0.14.5", lambda f, q, k, b: f.natten2dqkrpb(q, k, b, 3, 2), lambda f, a, v: f.natten2dav(a, v, 2)),
         ("0.17.4", lambda f, q, k, b: f.natten2dqkrpb(q, k, b, 3, 2), lambda f, a, v: f.natten2dav(a, v, 3, 2)),
         ("0.15.1", lambda f, q, k, b: f.na2d_qk_with_bias(q, k, b, 3, 2), lambda f, a, v: f.na2d_av(a, v, 3, 2)),

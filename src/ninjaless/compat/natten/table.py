@@ -55,10 +55,10 @@ def _layer(base: type | None = None, **always: Any) -> _Make:
     return make
 
 
-def _autograd_function(**always: Any) -> _Make:
+def _autograd_function(target: Callable[..., Any], **always: Any) -> _Make:
     def make(signature: str, home: str, rank: dict[str, Any]) -> type:
         name, _, parameters = signature.partition("(")
-        apply = function(f"apply({parameters}", calls.fused, home, **rank, **always)
+        apply = function(f"apply({parameters}", target, home, **rank, **always)
         return type(name, (), {"apply": staticmethod(apply), "__module__": home})
 
     return make
@@ -121,6 +121,10 @@ _TABLE: list[tuple[Any, ...]] = [
     ("0.14.6 to 0.17.4", _F, "natten#dqk(query, key, kernel_size, dilation)", _SCORES, "12"),
     ("0.14.1 to 0.14.5", _F, "natten#dav(attn, value, dilation)", _SUMS, "12"),
     ("0.14.6 to 0.17.4", _F, "natten#dav(attn, value, kernel_size, dilation)", _SUMS, "12"),
+    ("0.14.1 to 0.14.4", _F, "NATTEN#DQKRPBFunction(query, key, rpb, dilation)", _autograd_function(calls.scores), "12"),
+    ("0.14.5 to 0.14.6", _F, "NATTEN#DQKRPBFunction(query, key, rpb, kernel_size, dilation)", _autograd_function(calls.scores), "12"),
+    ("0.14.1 to 0.14.5", _F, "NATTEN#DAVFunction(attn, value, dilation)", _autograd_function(calls.sums), "12"),
+    ("0.14.6", _F, "NATTEN#DAVFunction(attn, value, kernel_size, dilation)", _autograd_function(calls.sums), "12"),
     ("0.15.0 to 0.17.4", _F, f"natten#dqkrpb(query, key, rpb, {_DEPTH})", _SCORES, "3"),
     ("0.15.0 to 0.17.4", _F, f"natten#dqk(query, key, {_DEPTH})", _SCORES, "3"),
     ("0.15.0 to 0.17.4", _F, f"natten#dav(attn, value, {_DEPTH})", _SUMS, "3"),
@@ -136,8 +140,8 @@ _TABLE: list[tuple[Any, ...]] = [
     # Fused attention. The fifth argument is the dilation up to 0.17, and the stride after it.
     ("0.17.0 to 0.17.3", _F, f"na#d({_LEGACY_FUSED})", _calls(calls.fused)),
     ("0.17.4 to 0.17.5", "functional experimental", f"na#d({_LEGACY_FUSED}, {_ADDITIONAL}, xformers_kwargs=None)", _calls(calls.fused)),
-    ("0.17.0 to 0.17.3", _F, _APPLY, _autograd_function()),
-    ("0.17.4 to 0.17.5", _F, _APPLY, _autograd_function(return_lse=True)),
+    ("0.17.0 to 0.17.3", _F, _APPLY, _autograd_function(calls.fused)),
+    ("0.17.4 to 0.17.5", _F, _APPLY, _autograd_function(calls.fused, return_lse=True)),
     ("0.20.0 to 0.20.1", _TOP_F, f"{_FUSED}, try_fuse_additional_kv=False)", _calls(calls.fused)),
     ("0.21.0 to 0.21.7", _TOP_F, f"{_FUSED}, return_lse=False)", _calls(calls.fused)),
     ("0.20.0 to 0.21.1", _TOP_F, f"attention(query, key, value, scale=None, {_DENSE_TUNING})", _calls(dense.attention)),
