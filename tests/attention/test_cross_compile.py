@@ -46,7 +46,7 @@ def training_launches(path, arch, pattern, inputs):
     lse = out[..., 0].float()
 
     def step():
-        kernel_path.forward(path, pattern, inputs, 0.1, out, lse)
+        kernel_path.prepare_forward(path, pattern, inputs, 0.1, out, lse)((*inputs, out, lse))
         grads = [None if tensor is None else torch.empty_like(tensor) for tensor in inputs]
         kernel_path.backward(path, pattern, inputs, 0.1, Outcome(out, lse, out, lse), grads)
 

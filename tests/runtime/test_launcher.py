@@ -12,7 +12,7 @@ import triton.language as tl
 from ninjaless.runtime.arguments import Constant, Integer, Pointer
 from ninjaless.runtime.cubin import parameter_sizes
 from ninjaless.runtime.launcher import _Frame, check_layout
-from ninjaless.runtime.plans import Launch, planned
+from ninjaless.runtime.plans import Launch, Planned
 from tests.compiling import planned_launches
 from tests.processes import run_python
 
@@ -23,7 +23,7 @@ def _affine(source, target, count, factor, offset, block: tl.constexpr):
     tl.store(target + index, tl.load(source + index, index < count) * factor + offset, index < count)
 
 
-@planned
+@Planned
 def affine(gpu, operands, factor, offset, block=128):
     source, target = operands
     (count,) = source.shape

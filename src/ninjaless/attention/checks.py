@@ -17,6 +17,8 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def counts(name: str, value: Any, rank: int) -> list[int]:
     """A positive int for each of `rank` axes, from one or from a sequence."""
+    if type(value) is int and value > 0:
+        return [value] * rank
     values = list(value) if isinstance(value, Sequence) else [value] * rank
     if len(values) != rank or not all(
         isinstance(v, Integral) and not isinstance(v, bool) and int(v) > 0 for v in values

@@ -15,6 +15,7 @@ from ninjaless.attention.ops import NEIGHBORHOOD, SLIDING_TILE, FusedAttention
 from ninjaless.attention.routing import WIDEST_HEAD
 from ninjaless.attention.tile_order import DEFAULT_TILE, check_canvas_fits
 from ninjaless.runtime.ops import autocast, is_distributed
+from ninjaless.runtime.prepared import needs_no_dispatcher
 
 PerAxis = int | Sequence[int]
 
@@ -60,22 +61,8 @@ def neighborhood_attention(  # type: ignore[misc]
         A contiguous [batch, *token axes, heads, v's dim].
     """
     q, k, v, additional_keys, additional_values = autocast(q, k, v, additional_keys, additional_values)
-    checks.alike(q=q, k=k, v=v)
-    rank = q.dim() - 3
-    if not 1 <= rank <= 3:
-        raise ValueError(f"q has shape {list(q.shape)}; it must be [batch, *1 to 3 token axes, heads, dim]")
-    checks.query_key_value(q, k, v, heads_axis=-2)
-    kernel = checks.counts("kernel_size", kernel_size, rank)
-    window = kernel, checks.counts("stride", stride, rank), checks.counts("dilation", dilation, rank)
-    checks.window_fits(q.shape[1:-2], *window)
-    if bias is not None:
-        checks.bias_table("bias", bias, q, q.shape[-2], kernel)
-    if additional_keys is not None or additional_values is not None:
-        _check_additional(k, v, additional_keys, additional_values)
-        if additional_keys.shape[1] == 0:
-            additional_keys = additional_values = None
-    settings = checks.scale_or_default(scale, q.shape[-1]), *window, checks.flags("is_causal", is_causal, rank)
-    out, lse = _attend(NEIGHBORHOOD, q, k, v, bias, additional_keys, additional_values, settings)
+    tensors = q, k, v, bias, additional_keys, additional_values
+    out, lse = _attend(NEIGHBORHOOD, _check_neighborhood, tensors, (scale, kernel_size, stride, dilation, is_causal))
     return (out, lse) if return_lse else out
 
 
@@ -104,22 +91,48 @@ def sliding_tile_attention(
     Returns:
         A contiguous [batch, heads, tokens, v's dim]. Rows after the video attend to all of the video and the text.
     """
-    q, k, v = autocast(q, k, v)
+    tensors = *autocast(q, k, v), None, None, None
+    return _attend(SLIDING_TILE, _check_sliding_tiles, tensors, (scale, window, canvas, tile, text_length))[0]
+
+
+def _check_neighborhood(
+    q: Tensor, k: Tensor, v: Tensor, bias: Any, more_keys: Any, more_values: Any, scale: Any, *window: Any
+) -> tuple[Any, ...]:
+    checks.alike(q=q, k=k, v=v)
+    rank = q.dim() - 3
+    if not 1 <= rank <= 3:
+        raise ValueError(f"q has shape {list(q.shape)}; it must be [batch, *1 to 3 token axes, heads, dim]")
+    checks.query_key_value(q, k, v, heads_axis=-2)
+    kernel = checks.counts("kernel_size", window[0], rank)
+    stride, dilation = checks.counts("stride", window[1], rank), checks.counts("dilation", window[2], rank)
+    checks.window_fits(q.shape[1:-2], kernel, stride, dilation)
+    if bias is not None:
+        checks.bias_table("bias", bias, q, q.shape[-2], kernel)
+    if more_keys is not None or more_values is not None:
+        _check_additional(k, v, more_keys, more_values)
+        if more_keys.shape[1] == 0:
+            more_keys = more_values = None
+    scale, causal = checks.scale_or_default(scale, q.shape[-1]), checks.flags("is_causal", window[3], rank)
+    return q, k, v, bias, more_keys, more_values, scale, kernel, stride, dilation, causal
+
+
+def _check_sliding_tiles(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Any, ...]:
+    scale, window, canvas, tile, text_length = others[3:]
     checks.alike(q=q, k=k, v=v)
     checks.shaped("q", q, ["batch", "heads", "tokens", "dim"], "with heads first")
     checks.query_key_value(q, k, v, heads_axis=1)
     canvas, tile = checks.counts("canvas", canvas, 3), checks.counts("tile", tile, 3)
     check_canvas_fits("q", q.shape[2], canvas)
+    is_count = isinstance(text_length, (Integral, torch.SymInt))
     room = q.shape[2] - math.prod(canvas)
-    if not isinstance(text_length, (Integral, torch.SymInt)) or not 0 <= text_length <= room:
+    if not (is_count and 0 <= text_length <= room):
         raise ValueError(
             f"text_length is {text_length!r} but q has {room} tokens after the {math.prod(canvas)} of canvas "
             f"{tuple(canvas)}; give an int from 0 to {room}"
         )
     tile = [min(side, length) for side, length in zip(tile, canvas, strict=True)]
     windows = [min(extent, max(canvas)) for triple in windows_per_head(window, q.shape[1]) for extent in triple]
-    settings = checks.scale_or_default(scale, q.shape[-1]), windows, canvas, tile, text_length
-    return _attend(SLIDING_TILE, q, k, v, None, None, None, settings)[0]
+    return q, k, v, None, None, None, checks.scale_or_default(scale, q.shape[-1]), windows, canvas, tile, text_length
 
 
 def windows_per_head(window: Any, heads: int) -> list[list[int]]:
@@ -141,24 +154,30 @@ def _check_additional(k: Tensor, v: Tensor, keys: Any, values: Any) -> None:
     checks.shaped("additional_values", values, [*keys.shape[:3], v.shape[-1]], "to match additional_keys and v")
 
 
-def _attend(
-    op: FusedAttention, q: Tensor, k: Tensor, v: Tensor, bias: Any, more_keys: Any, more_values: Any, settings: Any
-) -> tuple[Tensor, Tensor]:
-    if is_distributed(q):
-        from ninjaless.attention.sharding import on_shards
+def _attend(op: FusedAttention, check: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    v = tensors[2]
+    if needs_no_dispatcher(tensors) and v is not None and v.dim() and v.size(-1) <= WIDEST_HEAD:
+        return op.prepared.after(check, tensors, options)
+    arguments = check(*tensors, *options)
+    if not is_distributed(tensors[0]):
+        return _in_slices(op, *arguments)
+    from ninjaless.attention.sharding import on_shards
 
-        def on_shard(heads: slice, *shards: Any) -> tuple[Tensor, Tensor]:
-            scale, windows, *rest = settings
-            if op is SLIDING_TILE and len(windows) > 3:
-                windows = windows[3 * heads.start : 3 * heads.stop]
-            return _attend(op, *shards, settings=(scale, windows, *rest))  # type: ignore[misc]
+    def on_shard(heads: slice, *shards: Any) -> tuple[Tensor, Tensor]:
+        scale, windows, *rest = arguments[6:]
+        if op is SLIDING_TILE and len(windows) > 3:
+            windows = windows[3 * heads.start : 3 * heads.stop]
+        return _in_slices(op, *shards, scale, windows, *rest)
 
-        axis = 1 if op.heads_first else q.dim() - 2
-        out, lse = on_shards(on_shard, (q, k, v, bias, more_keys, more_values), (axis, axis, axis, 0, 2, 2))
-        return out, lse
+    axis = 1 if op.heads_first else tensors[0].dim() - 2
+    return on_shards(on_shard, arguments[:6], (axis, axis, axis, 0, 2, 2))
+
+
+def _in_slices(op: FusedAttention, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Values wider than a kernel's registers are independent slices under the same weights."""
+    q, k, v, bias, more_keys, more_values, *settings = arguments
     if v.shape[-1] <= WIDEST_HEAD:
-        return op(q, k, v, bias, more_keys, more_values, *settings)
-    # Values wider than a kernel's registers are independent slices under the same weights.
+        return op(*arguments)
     slices = [slice(first, first + WIDEST_HEAD) for first in range(0, v.shape[-1], WIDEST_HEAD)]
     parts = [
         op(q, k, v[..., part], bias, more_keys, None if more_values is None else more_values[..., part], *settings)

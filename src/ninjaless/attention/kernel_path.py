@@ -13,14 +13,15 @@ from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles, ce
 from ninjaless.attention.operands import widths
 from ninjaless.attention.problem import Buffers, Inputs, Outcome
 from ninjaless.attention.routing import is_mappable
-from ninjaless.runtime.plans import gpu_for
+from ninjaless.runtime.plans import Run, gpu_for
 
 _BLOCKS_PER_PROCESSOR = 16  # what a reduction is split into, so that it fills the GPU
 _SHORTEST_SLAB = 256
 
 
-def forward(path: str, pattern: Pattern, inputs: Inputs, scale: float, out: Tensor, lse: Tensor) -> None:
-    launches.attend(Buffers(*inputs, out, lse), pattern, scale, path)
+def prepare_forward(path: str, pattern: Pattern, inputs: Inputs, scale: float, out: Tensor, lse: Tensor) -> Run:
+    """The launch takes the inputs, then `out` and `lse`."""
+    return launches.attend.prepare(Buffers(*inputs, out, lse), pattern, scale, path)
 
 
 def backward(

@@ -17,7 +17,7 @@ from ninjaless.attention.tiling import Job, Tile
 from ninjaless.attention.walks import divisor
 from ninjaless.runtime.arguments import Constant, Operand, Pointer
 from ninjaless.runtime.device import Gpu
-from ninjaless.runtime.plans import Launch, planned
+from ninjaless.runtime.plans import Launch, Planned
 
 _LOG2_E = math.log2(math.e)
 _REGISTERS_PER_PROCESSOR = 65536
@@ -84,14 +84,14 @@ def _options(tile: Tile) -> dict[str, Any]:
     return {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
 
 
-@planned
+@Planned
 def attend(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str) -> Launch:
     a = _Arguments(gpu, buffers, pattern, scale, path, Job.FORWARD)
     inputs = a.per_query(buffers.query), a.keys, a.additional, a.bias, a.heads_per_key, a.scale
     return a.launch("forward", "attend", *inputs, a.address.rows(buffers.out), a.address.scalars(buffers.lse))
 
 
-@planned
+@Planned
 def query_gradient(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str) -> Launch:
     a = _Arguments(gpu, buffers, pattern, scale, path, Job.QUERY_GRADIENT)
     lse_grad = ABSENT if buffers.lse_grad is None else a.address.scalars(buffers.lse_grad)
@@ -99,13 +99,13 @@ def query_gradient(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, p
     return a.launch("backward", "query_gradient", *inputs, a.address.rows(buffers.grad))
 
 
-@planned
+@Planned
 def key_gradients(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str) -> Launch:
     a = _Arguments(gpu, buffers, pattern, scale, path, Job.KEY_GRADIENTS)
     return a.launch("backward", "key_gradients", a.queries, a.keys, a.bias, a.heads_per_key, a.scale, a.key_grads)
 
 
-@planned
+@Planned
 def additional_gradients(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale: float) -> Launch:
     """The gradients are [batch, slabs, additional keys, heads, dim]."""
     a = _Arguments(gpu, buffers, pattern, scale, "triton", Job.REDUCTION)
@@ -146,7 +146,7 @@ class BiasTiles(NamedTuple):
         return cls(own, visited, first, count)
 
 
-@planned
+@Planned
 def bias_gradient_tiles(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale: float) -> Launch:
     """The gradient is [shares, heads, *counts, *own, *visited]."""
     a = _Arguments(gpu, buffers, pattern, scale, "triton", Job.REDUCTION)
@@ -159,7 +159,7 @@ def bias_gradient_tiles(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale
     return Launch(bias_gradient.bias_gradient_tiles, math.prod(buffers.grad.shape[:5]), arguments, _options(a.tile))
 
 
-@planned
+@Planned
 def window_scores(gpu: Gpu, operands: tuple[Any, ...], pattern: Neighborhood) -> Launch:
     query, key, bias, out = operands
     tile = tiling.portable_tile(gpu, pattern, widths(key, key), Job.UNFUSED)
@@ -168,7 +168,7 @@ def window_scores(gpu: Gpu, operands: tuple[Any, ...], pattern: Neighborhood) ->
     return Launch(unfused.window_scores, walk.programs, arguments, _options(tile))
 
 
-@planned
+@Planned
 def window_sums(gpu: Gpu, operands: tuple[Any, ...], pattern: Neighborhood, inverse: bool) -> Launch:
     weights, value, out = operands
     tile = tiling.portable_tile(gpu, pattern, widths(value, value), Job.UNFUSED)

@@ -13,6 +13,7 @@ from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTil
 from ninjaless.attention.problem import Inputs, Outcome
 from ninjaless.attention.routing import route
 from ninjaless.runtime.ops import define, differentiate, must_decompose
+from ninjaless.runtime.prepared import Prepared
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? additional_keys, Tensor? additional_values"
 _OUTCOME = "Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad"
@@ -28,16 +29,14 @@ class FusedAttention:
     def __init__(self, name: str, settings: str, pattern: Callable[..., Pattern], *, heads_first: bool) -> None:
         self._pattern, self.heads_first = pattern, heads_first
         arguments = f"{_INPUTS}, float scale, {settings}"
-        self.forward = define(f"{name}({arguments}) -> (Tensor, Tensor)", self._forward, _empty_results)
+        self.prepared = Prepared(self._prepare, len(Inputs._fields))
+        self.forward = define(f"{name}({arguments}) -> (Tensor, Tensor)", self.prepared, _empty_results)
         backward = f"{name}_backward({_OUTCOME}, bool[] wanted, {arguments}) -> ({_GRADIENTS})"
         self.backward = define(backward, self._backward, _empty_gradients)
         differentiate(self.forward, _save, self._gradients)
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        if not must_decompose():
-            return self.forward(*arguments)
-        out, lse = self._swap(torch_path.forward(*self._problem(arguments)))
-        return out.contiguous(), lse.contiguous()
+        return self._in_pytorch(*arguments) if must_decompose() else self.forward(*arguments)
 
     def _swap(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """Between the op's layout and heads last, either way."""
@@ -47,17 +46,27 @@ class FusedAttention:
         inputs = Inputs._make(self._swap(arguments[:6]))
         return self._pattern(inputs.query, *arguments[7:]), inputs, arguments[6]
 
-    def _forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        problem = self._problem(arguments)
-        path = route(*problem)
-        results = _empty_results(*arguments)
-        if path == "torch":
-            _copy_into(self._swap(results), torch_path.forward(*problem))
-        elif results[0].numel():
-            from ninjaless.attention import kernel_path  # imports Triton
+    def _in_pytorch(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        out, lse = self._swap(torch_path.forward(*self._problem(arguments)))
+        return out.clone(memory_format=torch.contiguous_format), lse.clone(memory_format=torch.contiguous_format)
 
-            kernel_path.forward(path, *problem, *self._swap(results))
-        return results
+    def _prepare(self, *arguments: Any) -> Callable[..., tuple[Tensor, Tensor]]:
+        problem, settings = self._problem(arguments), arguments[6:]
+        path = route(*problem)
+        if path == "torch" or not arguments[0].numel():
+            return lambda *tensors: self._in_pytorch(*tensors, *settings)
+        from ninjaless.attention import kernel_path  # imports Triton
+
+        out, lse = _empty_results(*arguments, device="meta")
+        launch = kernel_path.prepare_forward(path, *problem, *self._swap((out, lse)))
+        out_shape, lse_shape = tuple(out.shape), tuple(lse.shape)
+
+        def run(*tensors: Any) -> tuple[Tensor, Tensor]:
+            results = tensors[0].new_empty(out_shape), tensors[0].new_empty(lse_shape, dtype=torch.float32)
+            launch((*tensors, *results))
+            return results
+
+        return run
 
     def _backward(self, *arguments: Any) -> tuple[Tensor, ...]:
         outcome, wanted, problem = Outcome._make(self._swap(arguments[:4])), arguments[4], self._problem(arguments[5:])
@@ -65,7 +74,9 @@ class FusedAttention:
         results = _empty_gradients(*arguments)
         grads = self._swap(_only(wanted, results))
         if path == "torch" or not outcome.out.numel():
-            _copy_into(grads, torch_path.backward(*problem, outcome))
+            for grad, computed in zip(grads, torch_path.backward(*problem, outcome), strict=True):
+                if grad is not None:
+                    grad.copy_(computed)
         else:
             from ninjaless.attention import kernel_path
 
@@ -89,15 +100,9 @@ def _only(wanted: Sequence[bool], tensors: Sequence[Tensor]) -> list[Tensor | No
     return [tensor if want else None for want, tensor in zip(wanted, tensors, strict=True)]
 
 
-def _copy_into(targets: Sequence[Tensor | None], sources: Sequence[Any]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        if target is not None:
-            target.copy_(source)
-
-
-def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    rows = query.shape[:-1]
-    return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=torch_path.precise(query.dtype))
+def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any, **where: Any) -> tuple[Tensor, Tensor]:
+    out = query.new_empty((*query.shape[:-1], value.shape[-1]), **where)
+    return out, out.new_empty(out.shape[:-1], dtype=torch_path.precise(query.dtype))
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:

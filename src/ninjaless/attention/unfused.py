@@ -7,9 +7,10 @@ row-major. The derivatives of scores, sums and inverse sums are one another, so 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ninjaless.attention import checks, unfused_torch_path
@@ -18,39 +19,55 @@ from ninjaless.attention.routing import WIDEST_HEAD, portable_obstacle
 from ninjaless.attention.torch_path import without_autocast
 from ninjaless.runtime.ops import autocast, define, differentiate, is_distributed, must_decompose
 from ninjaless.runtime.paths import choose_path
+from ninjaless.runtime.prepared import Prepared, needs_no_dispatcher
 
 
 def neighborhood_scores(
     query: Tensor, key: Tensor, kernel_size: Any, dilation: Any = 1, is_causal: Any = False, rpb: Tensor | None = None
 ) -> Tensor:
     """query.key, unscaled, plus the bias. Slots that causality empties hold minus infinity."""
-    query, key = autocast(query, key)
-    checks.alike(query=query, key=key)
-    window = _checked_window("query", query, kernel_size, dilation, is_causal)
-    checks.shaped("key", key, query.shape, "to match query")
-    if rpb is not None:
-        checks.bias_table("rpb", rpb, query, query.shape[1], window[0])
-    return _apply(SCORES, _scores_in_pytorch, (query, key, rpb), (-math.inf, *window))
+    tensors, window = (*autocast(query, key), rpb), (kernel_size, dilation, is_causal)
+    if needs_no_dispatcher(tensors):
+        return _SCORES.after(_check_scores, tensors, window)
+    return _apply(SCORES, _scores_in_pytorch, _check_scores(*tensors, *window), head_axes=(1, 1, 0))
 
 
 def neighborhood_sums(
     attn: Tensor, value: Tensor, kernel_size: Any, dilation: Any = 1, is_causal: Any = False
 ) -> Tensor:
     """Each query's sum of the values in its window, under any weights."""
-    attn, value = autocast(attn, value)
-    checks.alike(attn=attn, value=value)
-    window = _checked_window("value", value, kernel_size, dilation, is_causal)
-    checks.shaped("attn", attn, [*value.shape[:-1], math.prod(window[0])], "with a weight for each key of a window")
-    return _apply(SUMS, _sums_in_pytorch, (attn, value), (False, *window))
+    tensors, window = autocast(attn, value), (kernel_size, dilation, is_causal)
+    if needs_no_dispatcher(tensors):
+        return _SUMS.after(_check_sums, tensors, window)
+    return _apply(SUMS, _sums_in_pytorch, _check_sums(*tensors, *window), head_axes=(1, 1))
 
 
-def _apply(op: Any, decomposed: Any, tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Tensor:
+def _apply(op: Any, decomposed: Any, arguments: tuple[Any, ...], head_axes: tuple[int, ...]) -> Tensor:
     function = decomposed if must_decompose() else op
-    if not is_distributed(tensors[0]):
-        return function(*tensors, *settings)
+    if not is_distributed(arguments[0]):
+        return function(*arguments)
     from ninjaless.attention.sharding import on_shards
 
-    return on_shards(lambda _, *shards: (function(*shards, *settings),), tensors, (1, 1, 0)[: len(tensors)])[0]
+    tensors, settings = arguments[: len(head_axes)], arguments[len(head_axes) :]
+    return on_shards(lambda _, *shards: (function(*shards, *settings),), tensors, head_axes)[0]
+
+
+def _check_scores(*arguments: Any) -> tuple[Any, ...]:
+    query, key, rpb, *window = arguments
+    checks.alike(query=query, key=key)
+    kernel, *rest = _checked_window("query", query, *window)
+    checks.shaped("key", key, query.shape, "to match query")
+    if rpb is not None:
+        checks.bias_table("rpb", rpb, query, query.shape[1], kernel)
+    return query, key, rpb, -math.inf, kernel, *rest
+
+
+def _check_sums(*arguments: Any) -> tuple[Any, ...]:
+    attn, value, *window = arguments
+    checks.alike(attn=attn, value=value)
+    kernel, *rest = _checked_window("value", value, *window)
+    checks.shaped("attn", attn, [*value.shape[:-1], math.prod(kernel)], "with a weight for each key of a window")
+    return attn, value, False, kernel, *rest
 
 
 def _checked_window(name: str, rows: Tensor, kernel_size: Any, dilation: Any, is_causal: Any) -> tuple[Any, ...]:
@@ -78,14 +95,14 @@ def _heads_last(rows: Tensor) -> Tensor:
 def _scores_in_pytorch(query: Tensor, key: Tensor, bias: Tensor | None, fill: float, *window: Any) -> Tensor:
     with without_autocast(query.device):
         flat = unfused_torch_path.scores(_pattern(query, *window), query.flatten(2, -2), key.flatten(2, -2), bias, fill)
-    return flat.unflatten(2, query.shape[2:-1]).contiguous()
+    return flat.unflatten(2, query.shape[2:-1]).clone(memory_format=torch.contiguous_format)
 
 
 def _sums_in_pytorch(weights: Tensor, value: Tensor, inverse: bool, *window: Any) -> Tensor:
     compute = unfused_torch_path.inverse_sums if inverse else unfused_torch_path.sums
     with without_autocast(value.device):
         flat = compute(_pattern(value, *window), weights.flatten(2, -2), value.flatten(2, -2))
-    return flat.unflatten(2, value.shape[2:-1]).contiguous()
+    return flat.unflatten(2, value.shape[2:-1]).clone(memory_format=torch.contiguous_format)
 
 
 def _empty_scores(query: Tensor, key: Tensor, bias: Any, fill: float, kernel: Sequence[int], *_: Any) -> Tensor:
@@ -96,29 +113,47 @@ def _empty_sums(weights: Tensor, value: Tensor, *_: Any) -> Tensor:
     return value.new_empty(value.shape)
 
 
-def _scores(query: Tensor, key: Tensor, bias: Tensor | None, fill: float, *window: Any) -> Tensor:
+def _prepare_scores(
+    query: Tensor, key: Tensor, bias: Tensor | None, fill: float, *window: Any
+) -> Callable[..., Tensor]:
     pattern = _pattern(query, *window)
     if not _uses_kernels(pattern, query):
-        return _scores_in_pytorch(query, key, bias, fill, *window)
+        return lambda query, key, bias: _scores_in_pytorch(query, key, bias, fill, *window)
     from ninjaless.attention import launches  # imports Triton
 
-    out = _empty_scores(query, key, bias, fill, *window)
-    if any(axis.causal for axis in pattern.axes):
-        out.fill_(fill)
-    launches.window_scores((_heads_last(query), _heads_last(key), bias, _heads_last(out)), pattern)
-    return out
+    shape, has_empty_slots = (*query.shape[:-1], pattern.volume), any(axis.causal for axis in pattern.axes)
+    future = query.new_empty(shape, device="meta")
+    launch = launches.window_scores.prepare((_heads_last(query), _heads_last(key), bias, _heads_last(future)), pattern)
+
+    def run(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+        out = query.new_full(shape, fill) if has_empty_slots else query.new_empty(shape)
+        launch((query, key, bias, out))
+        return out
+
+    return run
 
 
-def _sums(weights: Tensor, value: Tensor, inverse: bool, *window: Any) -> Tensor:
-    pattern, slices = _pattern(value, *window), value.split(WIDEST_HEAD, -1)
-    if not _uses_kernels(pattern, slices[0]):
-        return _sums_in_pytorch(weights, value, inverse, *window)
+def _prepare_sums(weights: Tensor, value: Tensor, inverse: bool, *window: Any) -> Callable[..., Tensor]:
+    pattern, shape = _pattern(value, *window), tuple(value.shape)
+    if not _uses_kernels(pattern, value[..., :WIDEST_HEAD]):
+        return lambda weights, value: _sums_in_pytorch(weights, value, inverse, *window)
     from ninjaless.attention import launches
 
-    out = _empty_sums(weights, value)
-    for source, target in zip(slices, out.split(WIDEST_HEAD, -1), strict=True):
-        launches.window_sums((_heads_last(weights), _heads_last(source), _heads_last(target)), pattern, inverse)
-    return out
+    def slices(rows: Tensor) -> Sequence[Tensor]:
+        return rows.split(WIDEST_HEAD, -1) if shape[-1] > WIDEST_HEAD else (rows,)
+
+    pairs = zip(slices(value), slices(value.new_empty(shape, device="meta")), strict=True)
+    steps = [
+        launches.window_sums.prepare(tuple(map(_heads_last, (weights, *pair))), pattern, inverse) for pair in pairs
+    ]
+
+    def run(weights: Tensor, value: Tensor) -> Tensor:
+        out = value.new_empty(shape)
+        for launch, source, target in zip(steps, slices(value), slices(out), strict=True):
+            launch((weights, source, target))
+        return out
+
+    return run
 
 
 def _save(ctx: Any, arguments: Sequence[Any], _: Tensor) -> None:
@@ -149,11 +184,12 @@ def _sum_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _WINDOW = "int[] kernel_size, int[] dilation, int[] is_causal"
+_SCORES, _SUMS = Prepared(_prepare_scores, 3), Prepared(_prepare_sums, 2)
 SCORES = define(
     f"neighborhood_scores(Tensor query, Tensor key, Tensor? bias, float fill, {_WINDOW}) -> Tensor",
-    _scores,
+    _SCORES,
     _empty_scores,
 )
-SUMS = define(f"neighborhood_sums(Tensor weights, Tensor value, bool inverse, {_WINDOW}) -> Tensor", _sums, _empty_sums)
+SUMS = define(f"neighborhood_sums(Tensor weights, Tensor value, bool inverse, {_WINDOW}) -> Tensor", _SUMS, _empty_sums)
 differentiate(SCORES, _save, _score_gradients)
 differentiate(SUMS, _save, _sum_gradients)

@@ -11,6 +11,7 @@ import torch
 
 _SAMPLE_MILLISECONDS = 300
 _LONG_MILLISECONDS = 1000  # one run of this length is its own average
+_LARGEST_COPY = 2**33  # bytes; a longer one runs at the same rate
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 
 
@@ -56,9 +57,9 @@ def _wall_times(device: torch.device, function: Callable[[], object], runs: int)
 @functools.cache
 def copy_milliseconds(moved_bytes: int, device: torch.device) -> float:
     """The time of a copy that reads and writes this many bytes in all."""
-    source = torch.rand(moved_bytes // 8, device=device)
+    source = torch.rand(min(moved_bytes, _LARGEST_COPY) // 8, device=device)
     destination = torch.empty_like(source)
-    return milliseconds(lambda: destination.copy_(source), device)
+    return milliseconds(lambda: destination.copy_(source), device) * moved_bytes / (2 * source.nbytes)
 
 
 @functools.cache

@@ -46,9 +46,9 @@ def bench(
     for number, each in enumerate(chosen, 1):
         progress = functools.partial(errors.print, f"[{number}/{len(chosen)}]")
         report["cases"].append(cases.measure(each, device, progress))
+        if json_file:  # after every case, so that a later failure loses none
+            json_file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     _show(report)
-    if json_file:
-        json_file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
 
 
 def _show(report: dict[str, Any]) -> None:

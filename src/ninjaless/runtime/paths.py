@@ -49,6 +49,14 @@ def force_path(path: str | None) -> Iterator[None]:
         _forced = previous
 
 
+def forced() -> str | None:
+    return _forced
+
+
+def is_being_asked() -> bool:
+    return _asking.get()
+
+
 def which_path(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Route:
     """Say which path the first ninjaless op in `function(*args, **kwargs)` would take, without running that op."""
     token = _asking.set(True)

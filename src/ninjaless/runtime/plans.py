@@ -31,6 +31,7 @@ from ninjaless.runtime.device import Gpu, gpu_of
 from ninjaless.runtime.paths import VARIABLE
 from ninjaless.runtime.triton_compiler import cubin_for
 
+Run = Callable[[Sequence[Any]], None]
 _SCRATCH_POINTERS = 2  # at most; Triton appends one or two, by release
 
 
@@ -70,41 +71,48 @@ def gpu_for(device: torch.device) -> Gpu:
     return rehearsal[0] if rehearsal else gpu_of(device)
 
 
-def planned(plan: Callable[..., Launch]) -> Callable[..., None]:
-    """Turn `plan(gpu, operands, *settings)` into `run(tensors, *settings)`.
+class Planned:
+    """A kernel, by its `plan(gpu, operands, *settings)`. Call it with `(tensors, *settings)`.
 
     `tensors` is a tuple, in which all but the first may be None; `operands` is one of the same class. Settings must
     be hashable.
     """
 
-    def make(gpu: Gpu, kind: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) -> Launch:
-        operands = (facts and Operand(slot, *facts) for slot, facts in enumerate(described))
-        return plan(gpu, getattr(kind, "_make", tuple)(operands), *settings)
+    def __init__(self, plan: Callable[..., Launch]) -> None:
+        self._plan = plan
+        self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    @functools.lru_cache(maxsize=4096)
-    def bind(device: torch.device, *call: Any) -> Callable[[Sequence[Any]], None]:
-        launch = make(gpu_of(device), *call)
+    def __call__(self, tensors: tuple[Any, ...], *settings: Any) -> None:
+        self.prepare(tensors, *settings)(tensors)
+
+    def prepare(self, tensors: tuple[Any, ...], *settings: Any) -> Run:
+        """The launch for any tensors laid out like these. A meta tensor stands for one that will be allocated."""
+        call = type(tensors), tuple([None if tensor is None else facts_of(tensor) for tensor in tensors]), settings
+        if rehearsal := _rehearsal.get():
+            return lambda _: rehearsal[1].append(self._launch(rehearsal[0], *call))
+        try:
+            return self._bound(tensors[0].device, *call)
+        except Exception as error:
+            raise _failure(self._plan.__name__, error) from error
+
+    def _launch(self, gpu: Gpu, kind: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) -> Launch:
+        operands = (facts and Operand(slot, *facts) for slot, facts in enumerate(described))
+        return self._plan(gpu, getattr(kind, "_make", tuple)(operands), *settings)
+
+    def _bind(self, device: torch.device, *call: Any) -> Run:
+        launch = self._launch(gpu_of(device), *call)
         if launch.programs >= INT32_LIMIT:
             raise ValueError(f"the input needs {launch.programs} thread blocks, over CUDA's limit; split the batch")
         if not launch.programs:
             return lambda _: None
         return _on_gpu(launch, device) if device.type == "cuda" else functools.partial(_interpret, launch)
 
-    @functools.wraps(plan)
-    def run(tensors: tuple[Any, ...], *settings: Any) -> None:
-        described = tuple([None if tensor is None else facts_of(tensor) for tensor in tensors])
-        if rehearsal := _rehearsal.get():
-            rehearsal[1].append(make(rehearsal[0], type(tensors), described, settings))
-            return
-        try:
-            bind(tensors[0].device, type(tensors), described, settings)(tensors)
-        except Exception as error:
-            raise RuntimeError(
-                f"A ninjaless kernel failed ({plan.__name__}): {error}\n"
-                f'To run without kernels, set {VARIABLE}=torch or use ninjaless.force_path("torch").'
-            ) from error
 
-    return run
+def _failure(kernel: str, error: Exception) -> RuntimeError:
+    return RuntimeError(
+        f"A ninjaless kernel failed ({kernel}): {error}\n"
+        f'To run without kernels, set {VARIABLE}=torch or use ninjaless.force_path("torch").'
+    )
 
 
 def _packed(leaf: Any) -> list[bytes | str]:
@@ -120,8 +128,8 @@ def _packed(leaf: Any) -> list[bytes | str]:
     return [struct.pack("<f" if isinstance(leaf, float) else "<i", leaf)]
 
 
-def _on_gpu(launch: Launch, device: torch.device) -> Callable[[Sequence[Any]], None]:
-    from ninjaless.runtime.driver import tensor_map
+def _on_gpu(launch: Launch, device: torch.device) -> Run:
+    from ninjaless.runtime.driver import DriverError, tensor_map
     from ninjaless.runtime.launcher import Launcher
 
     cubin = launch.compile(gpu_of(device).arch)
@@ -136,11 +144,14 @@ def _on_gpu(launch: Launch, device: torch.device) -> Callable[[Sequence[Any]], N
             sources.append((leaf.operand.slot, layout))
 
     def run(tensors: Sequence[Any]) -> None:
-        addresses = [
-            tensor_map(tensors[slot].data_ptr(), *layout) if layout else tensors[slot].data_ptr()
-            for slot, layout in sources
-        ]
-        launcher(*shape, addresses)
+        try:
+            addresses = [
+                tensor_map(tensors[slot].data_ptr(), *layout) if layout else tensors[slot].data_ptr()
+                for slot, layout in sources
+            ]
+            launcher(*shape, addresses)
+        except DriverError as error:
+            raise _failure(cubin.symbol, error) from error
 
     return run
 

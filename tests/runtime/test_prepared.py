@@ -1,0 +1,39 @@
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import ninjaless
+from ninjaless.attention import neighborhood_attention
+from ninjaless.runtime.prepared import Prepared, needs_no_dispatcher
+
+
+def test_prepares_again_for_whatever_a_kernel_could_depend_on():
+    prepared = []
+    op = Prepared(lambda tensor, option: prepared.append(option) or (lambda tensor: tensor), 1)
+    x = torch.zeros(4, 8)
+    calls = [(x, 1), (x, True), (x, [1]), (x.T, 1), (x[:2], 1), (x[:, :4], 1), (x[:, 1:5], 1), (x.int(), 1), (None, 1)]
+    for tensor, option in calls * 2:
+        assert op(tensor, option) is tensor
+    op(x + 1, 1)
+    assert len(prepared) == len(calls)
+    with ninjaless.force_path("torch"):
+        op(x, 1)
+    assert len(prepared) == len(calls) + 1
+
+
+def test_a_list_that_changes_is_read_again():
+    q, kernel = torch.randn(1, 9, 1, 4), [3]
+    neighborhood_attention(q, q, q, kernel)
+    kernel[0] = 5
+    assert torch.equal(neighborhood_attention(q, q, q, kernel), neighborhood_attention(q, q, q, 5))
+    with pytest.raises(ValueError, match=r"kernel_size is 5\.0"):
+        neighborhood_attention(q, q, q, 5.0)
+
+
+def test_the_dispatcher_is_skipped_only_when_nothing_watches():
+    x = torch.randn(1, 9, 1, 4)
+    assert needs_no_dispatcher([x, None, torch.nn.Parameter(x, requires_grad=False)])
+    for watched in (x.clone().requires_grad_(), x.to("meta"), torch.complex(x, x).conj().imag):
+        assert not needs_no_dispatcher([x, watched])
+    neighborhood_attention(x, x, x, 3)
+    assert "ninjaless.neighborhood_attention" in make_fx(lambda q: neighborhood_attention(q, q, q, 3))(x).code
