@@ -48,7 +48,8 @@ def training_launches(path, arch, pattern, inputs):
     def step():
         kernel_path.prepare_forward(path, pattern, inputs, 0.1, out, lse)((*inputs, out, lse))
         grads = [None if tensor is None else torch.empty_like(tensor) for tensor in inputs]
-        kernel_path.backward(path, pattern, inputs, 0.1, Outcome(out, lse, out, lse), grads)
+        outcome = Outcome(out, lse, out, lse)
+        kernel_path.prepare_backward(path, pattern, inputs, 0.1, outcome, grads)(inputs, outcome, grads)
 
     return planned_launches(arch, step)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ninjaless.attention import launches, tiling
-from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles, ceil_div
+from ninjaless.attention.geometry import Pattern, SlidingTiles, ceil_div
 from ninjaless.attention.operands import widths
 from ninjaless.attention.problem import Buffers, Inputs, Outcome
 from ninjaless.attention.routing import is_mappable
@@ -24,60 +25,69 @@ def prepare_forward(path: str, pattern: Pattern, inputs: Inputs, scale: float, o
     return launches.attend.prepare(Buffers(*inputs, out, lse), pattern, scale, path)
 
 
-def backward(
-    path: str, pattern: Pattern, inputs: Inputs, scale: float, outcome: Outcome, grads: Sequence[Tensor | None]
-) -> None:
-    """Fill in the gradients that are not None. The query's never is, as its kernel also computes delta."""
-    query_grad, key_grad, value_grad, bias_grad, more_key_grad, more_value_grad = grads
-    if not is_mappable(outcome.out_grad) and (path == "hopper" or outcome.out_grad.stride(-1) != 1):
-        outcome = outcome._replace(out_grad=torch.empty_like(outcome.out).copy_(outcome.out_grad))  # as after a sum()
-    buffers = Buffers(*inputs, *outcome, delta=torch.empty_like(outcome.lse))
-    launches.query_gradient(buffers._replace(grad=query_grad), pattern, scale, path)
-    if key_grad is not None and value_grad is not None:
-        _key_gradients(path, pattern, buffers, scale, key_grad, value_grad)
-    if isinstance(pattern, Neighborhood):
-        if bias_grad is not None:
-            bias_grad.copy_(_bias_gradient(pattern, buffers, scale).view(bias_grad.shape))
-        if more_key_grad is not None and more_value_grad is not None:
-            _additional_gradients(pattern, buffers, scale, more_key_grad, more_value_grad)
+def prepare_backward(
+    path: str, pattern: Pattern, inputs: Inputs, scale: float, outcome: Outcome, grads: Sequence[Any]
+) -> Callable[[Inputs, Outcome, Sequence[Any]], None]:
+    """The result fills in the gradients that are not None. The query's never is, as its kernel also computes delta."""
+    # After a sum(), for one, the output's gradient is a single broadcast element.
+    relayout = not is_mappable(outcome.out_grad) and (path == "hopper" or outcome.out_grad.stride(-1) != 1)
+    shared = inputs.query.shape[-2] != inputs.key.shape[-2]
+
+    def gather(inputs: Inputs, outcome: Outcome, grads: Sequence[Any], **where: Any) -> Buffers:
+        if relayout:
+            outcome = outcome._replace(out_grad=torch.empty_like(outcome.out, **where).copy_(outcome.out_grad))
+        parts = grads[1:3]
+        if shared and parts[0] is not None:
+            parts = [grad.new_empty((*inputs.query.shape[:-1], grad.shape[-1])) for grad in parts]
+        return Buffers(*inputs, *outcome, torch.empty_like(outcome.lse, **where), grads[0], *parts)
+
+    sample = gather(inputs, outcome, grads, device="meta")
+    steps = [launches.query_gradient.prepare(sample, pattern, scale, path)]
+    if grads[1] is not None:
+        steps.append(launches.key_gradients.prepare(sample, pattern, scale, path))
+
+    def run(inputs: Inputs, outcome: Outcome, grads: Sequence[Any]) -> None:
+        buffers = gather(inputs, outcome, grads)
+        for step in steps:
+            step(buffers)
+        for grad, part in ((grads[1], buffers.key_grad), (grads[2], buffers.value_grad)):
+            if part is not grad:
+                _sum_over_shared_heads(grad, part)
+            if grad is not None and isinstance(pattern, SlidingTiles):
+                grad[:, pattern.video_length + pattern.text_length :] = 0
+        if grads[3] is not None:
+            grads[3].copy_(_bias_gradient(pattern, buffers, scale).view(grads[3].shape))
+        if grads[4] is not None:
+            _additional_gradients(pattern, buffers, scale, *grads[4:])
+
+    return run
 
 
 def _sum_over_shared_heads(grad: Tensor, per_query_head: Tensor) -> None:
     grad.copy_(per_query_head.unflatten(-2, (grad.shape[-2], -1)).sum(-2))
 
 
-def _key_gradients(path: str, pattern: Pattern, buffers: Buffers, scale: float, *grads: Tensor) -> None:
-    shared = buffers.query.shape[-2] != buffers.key.shape[-2]
-    parts = [grad.new_empty((*buffers.query.shape[:-1], grad.shape[-1])) if shared else grad for grad in grads]
-    launches.key_gradients(buffers._replace(grad=parts[0], value_grad=parts[1]), pattern, scale, path)
-    for grad, part in zip(grads, parts, strict=True):
-        if shared:
-            _sum_over_shared_heads(grad, part)
-        if isinstance(pattern, SlidingTiles):
-            grad[:, pattern.video_length + pattern.text_length :] = 0
-
-
 def _shares(buffers: Buffers, programs: int, most: int) -> int:
     return int(min(most, ceil_div(_BLOCKS_PER_PROCESSOR * gpu_for(buffers.query.device).processors, programs)))
 
 
-def _additional_gradients(pattern: Neighborhood, buffers: Buffers, scale: float, *grads: Tensor) -> None:
+def _additional_gradients(pattern: Any, buffers: Buffers, scale: float, *grads: Tensor) -> None:
     batch, *lengths, heads, _ = buffers.query.shape
     count = buffers.additional_keys.shape[1]
     slabs = _shares(buffers, batch * heads * ceil_div(count, 16), ceil_div(math.prod(lengths), _SHORTEST_SLAB))
     parts = [grad.new_empty((batch, slabs, count, heads, grad.shape[-1]), dtype=torch.float32) for grad in grads]
-    launches.additional_gradients(buffers._replace(grad=parts[0], value_grad=parts[1]), pattern, scale)
+    launches.additional_gradients(buffers._replace(key_grad=parts[0], value_grad=parts[1]), pattern, scale)
     for grad, part in zip(grads, parts, strict=True):
         _sum_over_shared_heads(grad, part.sum(1))
 
 
-def _bias_gradient(pattern: Neighborhood, buffers: Buffers, scale: float) -> Tensor:
+def _bias_gradient(pattern: Any, buffers: Buffers, scale: float) -> Tensor:
     query = buffers.query
     heads = query.shape[-2]
     own, visited, first, count = launches.BiasTiles.of(gpu_for(query.device), pattern, widths(query, buffers.value))
     shares = _shares(buffers, heads * math.prod(count), ceil_div(math.prod(query.shape[:-2]), math.prod(own)))
     tiles = query.new_empty((shares, heads, *count, *own, *visited), dtype=torch.float32)
-    launches.bias_gradient_tiles(buffers._replace(grad=tiles), pattern, scale)
+    launches.bias_gradient_tiles(buffers._replace(bias_tiles=tiles), pattern, scale)
 
     # Lay each axis' boxes end to end: [head, *query, *key]. One offset is then a diagonal.
     joined = tiles.sum(0).permute(0, 4, 5, 6, 1, 7, 2, 8, 3, 9).contiguous()

@@ -69,7 +69,7 @@ class _Arguments:
 
     @property
     def key_grads(self) -> Keys:
-        return Keys(self.address.rows(self._buffers.grad), self.address.rows(self._buffers.value_grad))
+        return Keys(self.address.rows(self._buffers.key_grad), self.address.rows(self._buffers.value_grad))
 
     def launch(self, module: str, kernel: str, *arguments: Any) -> Launch:
         options = _options(self.tile)
@@ -96,7 +96,7 @@ def query_gradient(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, p
     a = _Arguments(gpu, buffers, pattern, scale, path, Job.QUERY_GRADIENT)
     lse_grad = ABSENT if buffers.lse_grad is None else a.address.scalars(buffers.lse_grad)
     inputs = a.queries, a.keys, a.additional, a.bias, a.heads_per_key, a.scale, a.address.rows(buffers.out), lse_grad
-    return a.launch("backward", "query_gradient", *inputs, a.address.rows(buffers.grad))
+    return a.launch("backward", "query_gradient", *inputs, a.address.rows(buffers.query_grad))
 
 
 @Planned
@@ -109,7 +109,7 @@ def key_gradients(gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, pa
 def additional_gradients(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale: float) -> Launch:
     """The gradients are [batch, slabs, additional keys, heads, dim]."""
     a = _Arguments(gpu, buffers, pattern, scale, "triton", Job.REDUCTION)
-    batch, slab_count, key_count, heads, _ = buffers.grad.shape
+    batch, slab_count, key_count, heads, _ = buffers.key_grad.shape
     _, height, width = lengths = [axis.length for axis in tiling.three_axes(pattern)]
     key_blocks = ceil_div(key_count, a.tile.rows)
     slabs = backward.Slabs(
@@ -148,15 +148,17 @@ class BiasTiles(NamedTuple):
 
 @Planned
 def bias_gradient_tiles(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale: float) -> Launch:
-    """The gradient is [shares, heads, *counts, *own, *visited]."""
+    """The tiles are [shares, heads, *counts, *own, *visited]."""
     a = _Arguments(gpu, buffers, pattern, scale, "triton", Job.REDUCTION)
     walk = walks.box_walk(pattern, a.tile, buffers.query, inverse=False, heads_fastest=True)
     tiles = BiasTiles.of(gpu, pattern, widths(buffers.key, buffers.value))
     shifts = rows.Triple(*map(bias_gradient.Shifts, tiles.first, map(divisor, tiles.counts)))
-    shares, heads = buffers.grad.shape[:2]
+    shares, heads = buffers.bias_tiles.shape[:2]
     inputs = a.queries, a.keys, a.bias, a.heads_per_key, a.scale
-    arguments = walk.argument, shifts, divisor(shares), walk.programs // heads, *inputs, Pointer(buffers.grad, 4)
-    return Launch(bias_gradient.bias_gradient_tiles, math.prod(buffers.grad.shape[:5]), arguments, _options(a.tile))
+    arguments = walk.argument, shifts, divisor(shares), walk.programs // heads, *inputs, Pointer(buffers.bias_tiles, 4)
+    return Launch(
+        bias_gradient.bias_gradient_tiles, math.prod(buffers.bias_tiles.shape[:5]), arguments, _options(a.tile)
+    )
 
 
 @Planned

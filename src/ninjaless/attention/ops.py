@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTil
 from ninjaless.attention.problem import Inputs, Outcome
 from ninjaless.attention.routing import route
 from ninjaless.runtime.ops import define, differentiate, must_decompose
-from ninjaless.runtime.prepared import Prepared
+from ninjaless.runtime.prepared import Prepared, needs_no_dispatcher
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? additional_keys, Tensor? additional_values"
 _OUTCOME = "Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad"
@@ -23,16 +24,18 @@ _GRADIENTS = ", ".join(["Tensor"] * len(Inputs._fields))
 class FusedAttention:
     """One pattern's op. Its arguments are the fields of `Inputs`, the scale, then the pattern's settings.
 
-    The backward op takes the fields of `Outcome` and which gradients are wanted, before those.
+    The backward op takes the fields of `Outcome` first, and which gradients are wanted after the tensors.
     """
 
     def __init__(self, name: str, settings: str, pattern: Callable[..., Pattern], *, heads_first: bool) -> None:
         self._pattern, self.heads_first = pattern, heads_first
-        arguments = f"{_INPUTS}, float scale, {settings}"
         self.prepared = Prepared(self._prepare, len(Inputs._fields))
-        self.forward = define(f"{name}({arguments}) -> (Tensor, Tensor)", self.prepared, _empty_results)
-        backward = f"{name}_backward({_OUTCOME}, bool[] wanted, {arguments}) -> ({_GRADIENTS})"
-        self.backward = define(backward, self._backward, _empty_gradients)
+        self.forward = define(
+            f"{name}({_INPUTS}, float scale, {settings}) -> (Tensor, Tensor)", self.prepared, _empty_results
+        )
+        backward = f"{name}_backward({_OUTCOME}, {_INPUTS}, bool[] wanted, float scale, {settings}) -> ({_GRADIENTS})"
+        self._prepared_backward = Prepared(self._prepare_backward, len(Outcome._fields + Inputs._fields))
+        self.backward = define(backward, self._prepared_backward, _empty_gradients)
         differentiate(self.forward, _save, self._gradients)
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -68,20 +71,25 @@ class FusedAttention:
 
         return run
 
-    def _backward(self, *arguments: Any) -> tuple[Tensor, ...]:
-        outcome, wanted, problem = Outcome._make(self._swap(arguments[:4])), arguments[4], self._problem(arguments[5:])
-        path = route(*problem)
-        results = _empty_gradients(*arguments)
-        grads = self._swap(_only(wanted, results))
-        if path == "torch" or not outcome.out.numel():
-            for grad, computed in zip(grads, torch_path.backward(*problem, outcome), strict=True):
-                if grad is not None:
-                    grad.copy_(computed)
-        else:
+    def _prepare_backward(self, *arguments: Any) -> Callable[..., tuple[Tensor, ...]]:
+        wanted, settings = arguments[10], arguments[11:]
+        pattern, inputs, scale = self._problem((*arguments[4:10], *settings))
+        path = route(pattern, inputs, scale)
+        fill: Callable[..., None] = functools.partial(_fill_in_pytorch, pattern, scale)
+        if path != "torch" and inputs.query.numel():
             from ninjaless.attention import kernel_path
 
-            kernel_path.backward(path, *problem, outcome, grads)
-        return results
+            future = self._swap(_only(wanted, _empty_gradients(*arguments, device="meta")))
+            fill = kernel_path.prepare_backward(
+                path, pattern, inputs, scale, Outcome(*self._swap(arguments[:4])), future
+            )
+
+        def run(*tensors: Any) -> tuple[Tensor, ...]:
+            results, swapped = _empty_gradients(*tensors, wanted), self._swap(tensors)
+            fill(Inputs(*swapped[4:]), Outcome(*swapped[:4]), self._swap(_only(wanted, results)))
+            return results
+
+        return run
 
     def _gradients(self, ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         *inputs, out, lse = ctx.saved_tensors
@@ -92,7 +100,8 @@ class FusedAttention:
             grads = self._swap(torch_path.backward(*problem, Outcome._make(self._swap(outcome))))
         else:
             wanted = [True, key or value, key or value, bias, more_keys or more_values, more_keys or more_values]
-            grads = self.backward(*outcome, wanted, *inputs, *ctx.settings)
+            backward = self._prepared_backward if needs_no_dispatcher((*outcome, *inputs)) else self.backward
+            grads = backward(*outcome, *inputs, wanted, *ctx.settings)
         return *_only(needed, grads), *[None] * len(ctx.settings)
 
 
@@ -105,10 +114,16 @@ def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any, **where: 
     return out, out.new_empty(out.shape[:-1], dtype=torch_path.precise(query.dtype))
 
 
-def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+def _fill_in_pytorch(pattern: Pattern, scale: float, inputs: Inputs, outcome: Outcome, grads: Sequence[Any]) -> None:
+    for grad, computed in zip(grads, torch_path.backward(pattern, inputs, scale, outcome), strict=True):
+        if grad is not None:
+            grad.copy_(computed)
+
+
+def _empty_gradients(*arguments: Any, **where: Any) -> tuple[Tensor, ...]:
     """An op cannot return None, so a gradient that is not wanted has no elements."""
-    out, wanted, inputs = arguments[0], arguments[4], arguments[5:11]
-    return tuple(t.new_empty(t.shape) if want else out.new_empty(0) for want, t in zip(wanted, inputs, strict=True))
+    pairs = zip(arguments[4:10], arguments[10], strict=True)
+    return tuple([t.new_empty(t.shape, **where) if want else arguments[0].new_empty(0) for t, want in pairs])
 
 
 def _save(ctx: Any, arguments: Sequence[Any], results: tuple[Tensor, Tensor]) -> None:

@@ -39,5 +39,7 @@ class Buffers(NamedTuple):
     out_grad: Any = None
     lse_grad: Any = None
     delta: Any = None
-    grad: Any = None  # the one that this kernel computes
-    value_grad: Any = None  # its second, if that is the keys'
+    query_grad: Any = None
+    key_grad: Any = None  # one for each query head, of the window's keys or of the additional ones
+    value_grad: Any = None
+    bias_tiles: Any = None

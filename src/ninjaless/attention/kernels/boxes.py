@@ -68,13 +68,15 @@ class Block(NamedTuple):
 
 
 class Sight(NamedTuple):
-    """What each own token sees on one axis, and the range that all of them see."""
+    """On one axis: what each own token sees, the range that all of them see, and the range that any does."""
 
     position: tl.tensor
     low: tl.tensor
     width: tl.tensor
     common_low: tl.tensor
     common_high: tl.tensor
+    any_low: tl.tensor
+    any_high: tl.tensor
 
 
 @triton.jit
@@ -183,8 +185,9 @@ def _sight(axis: Axis, span: Span, part: tl.constexpr, rows: tl.tensor) -> Sight
     first = _first_owned(axis, span, part)
     position = tl.minimum(first + offsets_on(axis.own, rows), span.size - 1)
     low, high = _bounds(axis, span.size, position)
-    common_low = _bounds(axis, span.size, first + (axis.own.extent - 1))[0]
-    return Sight(position, low, high - low, common_low, _bounds(axis, span.size, first)[1])
+    any_low, common_high = _bounds(axis, span.size, first)
+    common_low, any_high = _bounds(axis, span.size, first + (axis.own.extent - 1))
+    return Sight(position, low, high - low, common_low, common_high, any_low, any_high)
 
 
 @triton.jit
@@ -193,6 +196,20 @@ def sights(walk: Boxes, block: Block, part: tl.constexpr, rows: tl.tensor) -> Tr
     y = _sight(walk.axes.y, block.y, part, rows)
     x = _sight(walk.axes.x, block.x, part, rows)
     return Triple(t, y, x)
+
+
+@triton.jit
+def _in_reach(axis: Axis, sight: Sight, position: tl.tensor) -> tl.tensor:
+    if axis.parts > 1:
+        return (position < sight.any_high) & (position + axis.visited.extent > sight.any_low)
+    else:
+        return position == position
+
+
+@triton.jit
+def box_is_seen(walk: Boxes, sight: Triple, cursor: Triple) -> tl.tensor:
+    t = _in_reach(walk.axes.t, sight.t, cursor.t)
+    return t & _in_reach(walk.axes.y, sight.y, cursor.y) & _in_reach(walk.axes.x, sight.x, cursor.x)
 
 
 @triton.jit

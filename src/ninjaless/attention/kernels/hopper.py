@@ -87,6 +87,12 @@ def release(ring: Ring, turn: gl.tensor) -> None:
 
 
 @gluon.jit
+def pass_over(ring: Ring, turn: gl.tensor) -> None:
+    arrived(ring, turn)  # or this release could count toward the stage's previous turn
+    release(ring, turn)
+
+
+@gluon.jit
 def times_transposed(ours: Shared, theirs: Shared, is_async: gl.constexpr) -> gl.tensor:
     columns: gl.constexpr = theirs.shape[0]
     unused = gl.zeros([64, columns], gl.float32, accumulator_layout(columns))

@@ -22,6 +22,7 @@ from ninjaless.attention.kernels.hopper import (
     as_operand,
     fill,
     make_ring,
+    pass_over,
     release,
     row_numbers,
     specialize,
@@ -36,6 +37,7 @@ from ninjaless.attention.kernels.walk import (
     advance,
     hide,
     hide_past_edge,
+    is_seen,
     locate,
     look,
     own,
@@ -112,8 +114,12 @@ def _consume(
     weighted = gl.zeros([64, out.width], gl.float32, accumulator_layout(out.width))
     cursor = start(walk, block)
     for step in range(block.steps):
-        scores = hide(walk, sight, cursor, columns, _score(rings, step, q))
-        softmax, weighted = _weigh(rings, step, softmax, weighted, scores, scale)
+        if is_seen(walk, sight, cursor):
+            scores = hide(walk, sight, cursor, columns, _score(rings, step, q))
+            softmax, weighted = _weigh(rings, step, softmax, weighted, scores, scale)
+        else:
+            pass_over(rings.key, step)
+            pass_over(rings.value, step)
         cursor = advance(walk, block, cursor)
     if additional.present:
         for step in range(gl.cdiv(additional.length, walk.columns)):

@@ -58,6 +58,12 @@ def visited(walk: Walk, block: Block, cursor: tl.tuple, columns: tl.tensor) -> B
 
 
 @triton.jit
+def is_seen(walk: Walk, sight: tl.tuple, cursor: tl.tuple) -> tl.tensor:
+    """Whether this part of the block sees any of the box. The block visits what any of its parts sees."""
+    return True if walk.tiled else boxes.box_is_seen(walk, sight, cursor)
+
+
+@triton.jit
 def hide_past_edge(box: Box, scores: tl.tensor) -> tl.tensor:
     return tl.where(box.real[None, :], scores, float("-inf"))
 
