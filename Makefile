@@ -24,7 +24,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e . numpy
+	$(BIN)/pip install -q -e ".[slang]" numpy
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip

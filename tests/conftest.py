@@ -5,7 +5,9 @@ import torch
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
-pytest.register_assert_rewrite("tests.accuracy", "tests.compiling", "tests.processes", "tests.attention.problems")
+pytest.register_assert_rewrite(
+    "tests.accuracy", "tests.compiling", "tests.processes", "tests.jit.layouts", "tests.attention.problems"
+)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -18,11 +18,15 @@ def untimed(monkeypatch):
 
 
 @pytest.mark.usefixtures("untimed")
-def test_demo_checks_every_op():
+def test_demo_checks_every_op(device):
+    if device != demo.timing.default_device().type:
+        pytest.skip("the demo chooses its device")
     result = invoke("demo")
     assert result.exit_code == 0
     assert "sliding tiles" in result.output
     assert "neighborhood" in result.output
+    assert "CUDA C++" in result.output
+    assert "Slang" in result.output
 
 
 def test_demo_fails_on_a_wrong_number(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import ninjaless.compat
 from ninjaless.compat.natten import switches
 
-SERVED = ("natten", "st_attn", "fastvideo_kernel")
+SERVED = ("natten", "st_attn", "fastvideo_kernel", "slangtorch")
 
 
 @pytest.fixture

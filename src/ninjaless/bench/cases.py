@@ -13,7 +13,7 @@ import torch
 import ninjaless
 from ninjaless.bench import timing
 
-Call = Callable[[], torch.Tensor]
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,19 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class HostTrial:
+    """A case that times the CPU's work, by its own `clock`."""
+
+    ours: Callable[[], Any]
+    clock: Callable[[Callable[[], Any], torch.device], float]
+    peers: Mapping[str, Peer] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     description: str
-    build: Callable[[torch.device], Trial]
+    build: Callable[[torch.device], Trial | HostTrial]
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -49,28 +58,33 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
     report(case.name)
     torch.manual_seed(0)
     trial = case.build(device)
-    result = trial.ours()
-    figures: dict[str, Any] = {
-        "case": case.name,
-        "description": case.description,
-        "path": ninjaless.which_path(trial.ours).path,
-        "ms": timing.milliseconds(trial.ours, device),
-        "copy_ms": timing.copy_milliseconds(trial.moved_bytes, device),
-        "matrix_ms": trial.operations / timing.matrix_rate(device),
-        "operations": trial.operations,
-        "peers": {},
-    }
+    figures: dict[str, Any] = {"case": case.name, "description": case.description}
+    if isinstance(trial, HostTrial):
+        result, clock = None, trial.clock
+        figures["ms"] = clock(trial.ours, device)
+    else:
+        result, clock = trial.ours(), timing.milliseconds
+        figures |= {
+            "path": ninjaless.which_path(trial.ours).path,
+            "ms": clock(trial.ours, device),
+            "copy_ms": timing.copy_milliseconds(trial.moved_bytes, device),
+            "matrix_ms": trial.operations / timing.matrix_rate(device),
+            "operations": trial.operations,
+        }
+    figures["peers"] = {}
     for name, peer in trial.peers.items():
         report(f"{case.name}: {name}")
-        figures["peers"][name] = _measure_peer(peer, result, device)
+        figures["peers"][name] = _measure_peer(peer, result, lambda call: clock(call, device))
     return figures
 
 
-def _measure_peer(peer: Peer, our_result: torch.Tensor, device: torch.device) -> dict[str, Any]:
+def _measure_peer(peer: Peer, our_result: torch.Tensor | None, clock: Callable[[Call], float]) -> dict[str, Any]:
     try:
         call = peer.prepare()
-        agreement = {"difference": relative_error(call(), our_result)} if peer.same_result else {}
-        return {"ms": timing.milliseconds(call, device), **agreement}
+        agreement = {}
+        if peer.same_result and our_result is not None:
+            agreement["difference"] = relative_error(call(), our_result)
+        return {"ms": clock(call), **agreement}
     except ModuleNotFoundError as error:
         return {"skipped": f"{error.name} is not installed"}
     except Exception as error:  # a peer that cannot build is the reason this package exists
@@ -87,7 +101,15 @@ def machine(device: torch.device) -> dict[str, Any]:
     installed = {
         distribution.name.replace("_", "-"): distribution for distribution in importlib.metadata.distributions()
     }
-    for name in ("triton", "triton-windows", "fastvideo-kernel", "natten"):
+    for name in (
+        "triton",
+        "triton-windows",
+        "fastvideo-kernel",
+        "natten",
+        "slangtorch",
+        "cupy-cuda12x",
+        "cupy-cuda13x",
+    ):
         if name in installed:
             versions[name] = installed[name].version
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -13,7 +13,7 @@ from torch import Tensor
 import ninjaless
 from ninjaless.attention import to_tile_order
 from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
-from ninjaless.bench import attention, attention_peers, timing
+from ninjaless.bench import attention, attention_peers, jit, timing
 from ninjaless.bench.cases import Call, relative_error
 
 _CHECKED_ROWS = 64
@@ -87,10 +87,27 @@ def _neighborhood(shape: tuple[int, ...], kernel: tuple[int, ...], device: torch
     return _outcome(name, ours, plain, attention_peers.heads_first(ours())[-1, :1, rows], expected)
 
 
-def demonstrations(device: torch.device) -> Iterator[Callable[[], Outcome]]:
-    """Real sizes on an NVIDIA GPU, and small ones elsewhere."""
+def _own_kernel(language: str, load: Callable[[], jit.Saxpy], device: torch.device) -> Outcome | str:
+    try:
+        saxpy = load()
+    except RuntimeError as obstacle:
+        return f"{language} is skipped: {obstacle}."
+    if device.type != "cuda":
+        return f"{language} compiles here; running it needs an NVIDIA GPU."
+    x, y = torch.randn(2, 2**25, device=device)
+    expected = (2 * x.double() + y).cpu()
+    saxpy(x, y)
+    error = relative_error(y.cpu(), expected)
+    times = [timing.milliseconds(call, device) for call in (lambda: saxpy(x, y), lambda: y.add_(x, alpha=2))]
+    return Outcome(f"your own kernel, in {language}", "nvrtc", "", error, 1e-6, *times)
+
+
+def demonstrations(device: torch.device) -> Iterator[Callable[[], Outcome | str]]:
+    """Real sizes on an NVIDIA GPU, and small ones elsewhere. A step that cannot run here returns a sentence."""
     large = device.type == "cuda"
     yield functools.partial(_sliding_tiles, device)
     yield functools.partial(_neighborhood, (8 if large else 1, 128, 128, 4, 64), (7, 7), device)
     video = ((1, 30, 48, 80, 8, 128), (18, 24, 24)) if large else ((1, 12, 32, 32, 2, 64), (5, 7, 7))
     yield functools.partial(_neighborhood, *video, device)
+    yield functools.partial(_own_kernel, "CUDA C++", jit.cuda_saxpy, device)
+    yield functools.partial(_own_kernel, "Slang", jit.slang_saxpy, device)

@@ -32,6 +32,16 @@ def milliseconds(function: Callable[[], object], device: torch.device) -> float:
     return statistics.median(clock(function, runs))
 
 
+def once(function: Callable[[], object], device: torch.device) -> float:
+    """For what only happens the first time."""
+    return _wall_times(device, function, 1)[0]
+
+
+def host_milliseconds(function: Callable[[], object], device: torch.device) -> float:
+    """The median time of a call among many in a row, for work that the GPU finishes faster than the CPU issues it."""
+    return statistics.median(_wall_times(device, lambda: [function() for _ in range(500)], 21)) / 500
+
+
 def _event_times(function: Callable[[], object], runs: int) -> list[float]:
     larger_than_l2 = torch.empty(2**26, dtype=torch.int32, device="cuda")
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]

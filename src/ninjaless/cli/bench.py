@@ -10,7 +10,7 @@ import typer
 
 from ninjaless.cli.output import duration, errors, fail, out, table
 
-FAMILIES = ("attention",)
+FAMILIES = ("attention", "jit")
 
 
 def bench(
@@ -29,12 +29,13 @@ def bench(
     if json_file and not json_file.parent.is_dir():
         fail(f"--json is {str(json_file)!r}, whose folder does not exist; create it first")
 
-    from ninjaless.bench import attention, cases, timing
+    from ninjaless.bench import attention, cases, jit, timing
 
     try:
-        known = attention.cases(mask_strategy)
+        families = {"attention": attention.cases(mask_strategy), "jit": jit.cases()}
     except ValueError as error:
         fail(error)
+    known = [each for name, found in families.items() if family in (None, name) for each in found]
     chosen = [each for each in known if any(fnmatch(each.name, pattern) for pattern in case or ["*"])]
     if not chosen:
         fail(f"--case {case} matches none of: {', '.join(each.name for each in known)}")
@@ -55,9 +56,12 @@ def _show(report: dict[str, Any]) -> None:
     out.print(f"{report['card']}; " + ", ".join(f"{name} {version}" for name, version in report["versions"].items()))
     results, skipped = table(["case", "run by"], ["time", "over ours", "difference"]), {}
     for case in report["cases"]:
-        results.add_row(case["case"], f"ninjaless, {case['path']} path", duration(case["ms"]))
-        floor = max((case["copy_ms"], "floor: copy"), (case["matrix_ms"], "floor: matrix rate"))
-        for name, peer in {**case["peers"], floor[1]: {"ms": floor[0]}}.items():
+        others, path = dict(case["peers"]), ""
+        if "path" in case:
+            floor, bound = max((case["copy_ms"], "floor: copy"), (case["matrix_ms"], "floor: matrix rate"))
+            others[bound], path = {"ms": floor}, f", {case['path']} path"
+        results.add_row(case["case"], f"ninjaless{path}", duration(case["ms"]))
+        for name, peer in others.items():
             if "skipped" in peer:
                 skipped[name] = peer["skipped"]
                 continue

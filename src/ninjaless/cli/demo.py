@@ -13,10 +13,11 @@ def demo() -> None:
     device = timing.default_device()
     machine = cases.machine(device)
     out.print(f"{machine['card']}, torch {machine['versions']['torch']}")
-    steps, outcomes = list(demonstrations(device)), []
+    steps, finished = list(demonstrations(device)), []
     for number, step in enumerate(steps, 1):
         with errors.status(f"running {number} of {len(steps)}"):
-            outcomes.append(step())
+            finished.append(step())
+    outcomes = [each for each in finished if not isinstance(each, str)]
 
     results = table(["op", "path"], ["error", "time", "PyTorch"])
     for outcome in outcomes:
@@ -26,6 +27,8 @@ def demo() -> None:
     out.print("Errors are relative, against float64. For attention, PyTorch is dense SDPA.")
     for reason in {outcome.reason for outcome in outcomes if outcome.path == "torch"}:
         out.print(f"The torch path is taken because {reason}.")
+    for remark in (each for each in finished if isinstance(each, str)):
+        out.print(remark)
     if wrong := [outcome.name for outcome in outcomes if not outcome.error <= outcome.tolerance]:
         errors.print(f"WRONG RESULT: {'; '.join(wrong)}. Please report this, with the lines above.")
         raise typer.Exit(1)

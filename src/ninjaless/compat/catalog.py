@@ -65,6 +65,12 @@ PACKAGES = (
         is_patch=True,
         generations=(_generation("0.2.6 0.3.0 0.3.1 0.3.2 0.3.4 0.3.5"),),
     ),
+    Package(
+        "slangtorch",
+        "slangtorch",
+        is_patch=True,
+        generations=(Generation(tuple(f"1.3.{patch}" for patch in (4, *range(7, 23)))),),
+    ),
 )
 URL_ADVICE = "A git or URL requirement always builds: remove that line, or make it a plain name==version."
 

@@ -13,13 +13,13 @@ from typing import Any
 def watch(name: str) -> None:
     """Have `ninjaless.compat.<name>.patch` applied to a module: now if it is imported, or else when it is."""
     if name in sys.modules:
-        _patch(sys.modules[name])
+        _patch_for(name).patch(sys.modules[name])
     elif not any(isinstance(finder, _Finder) and finder.name == name for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder(name))
 
 
-def _patch(module: ModuleType) -> None:
-    importlib.import_module(f"ninjaless.compat.{module.__name__.replace('.', '_')}").patch(module)
+def _patch_for(name: str) -> Any:
+    return importlib.import_module(f"ninjaless.compat.{name.replace('.', '_')}")
 
 
 class _Finder:
@@ -46,5 +46,7 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        _patch(module)
+        patch = _patch_for(module.__name__)
+        if not getattr(patch, "REPLACES_EVERY_NAME", False):
+            self._loader.exec_module(module)
+        patch.patch(module)

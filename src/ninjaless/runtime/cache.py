@@ -19,16 +19,19 @@ def folder() -> Path:
     return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("ninjaless", appauthor=False))
 
 
-def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """Return what `build` makes. Among processes that ask for one key at once, one builds and the others wait."""
+def cached(key: str, build: Callable[[], bytes], is_current: Callable[[bytes], bool] = lambda _: True) -> bytes:
+    """Return what `build` makes. Among processes that ask for one key at once, one builds and the others wait.
+
+    `is_current` may reject an entry, for when what it depends on is only known after building it.
+    """
     entry = folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:40]
-    if (content := _read(entry)) is not None:
+    if (content := _read(entry)) is not None and is_current(content):
         return content
     with ExitStack() as held:
         with suppress(OSError):
             entry.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(entry.with_suffix(".lock")))
-        if (content := _read(entry)) is None:
+        if (content := _read(entry)) is None or not is_current(content):
             content = build()
             with suppress(OSError):
                 _publish(entry, content)

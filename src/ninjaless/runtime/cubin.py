@@ -27,13 +27,17 @@ class Cubin(NamedTuple):
 
 
 def parameter_sizes(image: bytes, symbol: str) -> list[int]:
-    """The size in bytes of each of a kernel's parameters, as its machine code expects them."""
-    sizes = {}
+    return [size for _, size in parameter_table(image, symbol)]
+
+
+def parameter_table(image: bytes, symbol: str) -> list[tuple[int, int]]:
+    """The offset and size in bytes of each of a kernel's parameters, as its machine code expects them."""
+    places = {}
     for attribute, payload in _records(_section(image, f".nv.info.{symbol}")):
         if attribute == _PARAMETER_INFO:
-            _, ordinal, _, flags = struct.unpack("<IHHI", payload)
-            sizes[ordinal] = flags >> 18
-    return [sizes[ordinal] for ordinal in range(len(sizes))]
+            _, ordinal, offset, flags = struct.unpack("<IHHI", payload)
+            places[ordinal] = offset, flags >> 18
+    return [places[ordinal] for ordinal in range(len(places))]
 
 
 def _section(image: bytes, name: str) -> bytes:

@@ -21,7 +21,7 @@ Extent = tuple[int, int, int]
 # A kernel parameter: its bytes if every launch passes the same, or else the `struct` format of its value.
 Parameter = bytes | str
 
-_expected_sizes = functools.cache(parameter_sizes)
+_expected_sizes = functools.lru_cache(maxsize=1024)(parameter_sizes)
 
 
 def check_layout(image: bytes, symbol: str, parameters: Sequence[Parameter]) -> None:
@@ -68,5 +68,7 @@ class Launcher:
         frame = self._frame
         self._pack(frame.buffer, 0, *values)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        driver.check(cuda.cuLaunchKernel(self._function, *grid, *block, shared_memory, stream, frame.address, 0))
+        result = cuda.cuLaunchKernel(self._function, *grid, *block, shared_memory, stream, frame.address, 0)
+        if result[0]:
+            driver.check(result)
         return None

@@ -1,0 +1,115 @@
+"""Whatever happens to sources or to the cache, a load gives the code that the sources now describe."""
+
+import importlib.util
+
+import pytest
+
+from ninjaless import jit
+from ninjaless.jit import slang_compiler
+from ninjaless.runtime import cache, nvrtc
+from tests.processes import output_of, start_python
+
+LANGUAGES = {
+    "cuda": (
+        "main.cu",
+        '#include "pärt.cuh"\n__global__ void k(Value a, float b) {}\n',
+        "pärt.cuh",
+        "typedef {} Value;\n",
+    ),
+    "slang": (
+        "main.slang",
+        "import part;\n[CudaKernel] void k(Value a, TensorView<float> b) { b[0] = float(a); }\n",
+        "part.slang",
+        "typedef {} Value;\n",
+    ),
+}
+
+
+class Project:
+    """A kernel whose first parameter's type comes from another file."""
+
+    def __init__(self, language, folder):
+        self.language, self.folder = language, folder
+        folder.mkdir()
+        self.write("float")
+
+    def write(self, value_type, encoding="utf-8", newline="\n"):
+        main, text, part, definition = LANGUAGES[self.language]
+        self.main = self.folder / main
+        for name, content in ((main, text), (part, definition.format(value_type))):
+            (self.folder / name).write_text(content, encoding, newline=newline)
+
+    def loaded(self, **options):
+        return getattr(jit, self.language)(self.main, **options).k.parameters[0][1].format
+
+    def start(self, preamble=""):
+        load = f"jit.{self.language}({str(self.main)!r})"
+        return start_python(f"from ninjaless import jit\n{preamble}\nprint({load}.k.parameters[0][1].format)", PATH="")
+
+
+@pytest.fixture(params=LANGUAGES)
+def project(request, tmp_path, monkeypatch):
+    if request.param == "slang" and not importlib.util.find_spec("slangtorch"):
+        pytest.skip("needs the `slang` extra")
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
+    return Project(request.param, tmp_path / "mes noyaux à moi")
+
+
+def test_an_edited_import_takes_effect_in_the_same_process(project):
+    for value_type, code in [("float", "f"), ("double", "d"), ("float", "f")]:
+        project.write(value_type)
+        assert project.loaded() == code
+
+
+def test_defines_are_part_of_the_key(project):
+    project.write("TYPE")
+    assert [project.loaded(defines={"TYPE": name}) for name in ("int", "double")] == ["i", "d"]
+
+
+def test_an_import_on_an_include_path(project, tmp_path):
+    project.main = project.main.rename(tmp_path / project.main.name)
+    assert project.loaded(include_paths=[project.folder]) == "f"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(project, encoding):
+    project.write("int", encoding, "\r\n")
+    assert project.loaded() == "i"
+
+
+def test_a_second_load_compiles_nothing_and_no_load_writes_beside_the_source(project, monkeypatch):
+    before = set(project.folder.iterdir())
+    project.folder.chmod(0o555)
+    project.loaded()
+    monkeypatch.setattr(nvrtc, "compile_source", None)
+    monkeypatch.setattr(slang_compiler, "_run_worker", None)
+    assert (project.loaded(), set(project.folder.iterdir())) == ("f", before)
+    assert not list(cache.folder().rglob("*.so"))
+
+
+def test_truncated_entries_are_rebuilt(project):
+    project.loaded()
+    for entry in (cache.folder() / "kernels").iterdir():
+        entry.write_bytes(entry.read_bytes()[:200])
+    assert project.loaded() == "f"
+
+
+def test_eight_processes_at_once(project):
+    assert [output_of(process) for process in [project.start() for _ in range(8)]] == ["f"] * 8
+
+
+def test_a_killed_compile_holds_up_nothing(project):
+    stall = (
+        "import time, ninjaless.runtime.nvrtc as n; n.compile_source = lambda *_: print(flush=True) or time.sleep(99)"
+    )
+    with project.start(stall) as process:
+        process.stdout.readline()
+        process.kill()
+    assert project.loaded() == "f"
+
+
+def test_a_header_named_by_a_macro_is_never_stale(tmp_path):
+    (tmp_path / "main.cu").write_text("#include HEADER\n__global__ void k(Value a) {}\n")
+    for value_type, code in [("float", "f"), ("double", "d")]:
+        (tmp_path / "part.h").write_text(f"typedef {value_type} Value;\n")
+        assert jit.cuda(tmp_path / "main.cu", defines={"HEADER": '"part.h"'}).k.parameters[0][1].format == code
