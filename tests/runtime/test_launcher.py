@@ -44,19 +44,11 @@ def test_the_packed_layout_is_the_cubins_own():
         check_layout(cubin.image, cubin.symbol, ["Q", "Q", "q", *launch.parameters(cubin)[3:]])
 
 
-def test_each_thread_packs_into_its_own_frame():
+def test_varying_parameters_adjoin_after_the_config():
     frame = _Frame([b"abc", "2s", b"d", "4s"])
-
-    def contents():
-        return [ctypes.string_at(address, size) for address, size in zip(frame.table, [3, 2, 1, 4], strict=True)]
-
-    frame.buffer[:6] = b"xy1234"
-    seen = []
-    thread = threading.Thread(target=lambda: seen.extend(contents()))
-    thread.start()
-    thread.join()
-    assert contents() == [b"abc", b"xy", b"d", b"1234"]
-    assert seen == [b"abc", bytes(2), b"d", bytes(4)]
+    frame.buffer[56:62] = b"xy1234"
+    contents = [ctypes.string_at(address, size) for address, size in zip(frame.table, [3, 2, 1, 4], strict=True)]
+    assert contents == [b"abc", b"xy", b"d", b"1234"]
 
 
 def test_compiles_with_no_tools_and_only_once(tmp_path):
@@ -106,3 +98,11 @@ def test_a_kernel_that_fails_names_the_override():
     source = torch.ones(10, device="cuda")
     with pytest.raises(RuntimeError, match="NINJALESS_PATH=torch"):
         affine((source, source), 2.0, 3, 100)  # Triton takes only powers of two
+
+
+@pytest.mark.gpu
+def test_launches_as_it_would_among_several_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    source, target = torch.ones(2, 11, device="cuda")
+    affine((source, target), 2.0, 4)
+    assert target.tolist() == [6] * 11

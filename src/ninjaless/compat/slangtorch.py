@@ -119,7 +119,7 @@ class _Launchable:
             if not isinstance(size, tuple) or len(size) != 3:
                 raise ValueError(f"{name} is {size!r}; give a tuple of three ints")
         self.has_launched = True
-        self._kernel.run(*checked_shape(gridSize, blockSize, 0), self._leaves)
+        self._kernel.run(checked_shape(gridSize, blockSize, 0), self._leaves)
 
     def launchTotal(self, *_: Any, **__: Any) -> None:
         raise NotImplementedError("slangtorch implements only launchRaw(blockSize, gridSize)")

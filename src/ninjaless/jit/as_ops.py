@@ -59,7 +59,7 @@ class KernelOp(Launchable):
         mutated = sorted(set(_tensor_slots(kernel, "mutates", [mutates] if isinstance(mutates, str) else mutates)))
 
         def launch(grid: Any, block: Any, shared_memory: int, *leaves: Any) -> None:
-            kernel.run(*checked_shape(grid, block, shared_memory), leaves)
+            kernel.run(checked_shape(grid, block, shared_memory), leaves)
 
         self._op = torch.library.custom_op(
             name or _own_name(kernel, mutated),
@@ -94,7 +94,7 @@ class Differentiated(Launchable):
             return [leaf.clone() if slot in written else leaf for slot, leaf in enumerate(dense)]
 
         def forward(grid: Any, block: Any, shared_memory: int, *leaves: Any) -> list[Tensor]:
-            kernel.run(*checked_shape(grid, block, shared_memory), values := prepared(leaves))
+            kernel.run(checked_shape(grid, block, shared_memory), values := prepared(leaves))
             return [values[slot] for slot in written]
 
         def backward(upstream: list[Tensor], grid: Any, block: Any, shared_memory: int, *leaves: Any) -> list[Tensor]:
@@ -103,7 +103,7 @@ class Differentiated(Launchable):
                 values[slot] = torch.zeros_like(values[slot - 1], dtype=torch.float32)
                 if slot - 1 in written:
                     values[slot].copy_(upstream[written.index(slot - 1)])
-            derivative.run(*checked_shape(grid, block, shared_memory), values)
+            derivative.run(checked_shape(grid, block, shared_memory), values)
             return [values[slot + 1].to(values[slot].dtype) for slot in read]
 
         name, schema = _own_name(kernel, "outputs", written), _schema(kernel)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,16 +32,7 @@ class Kernel(Launchable):
         self.leaves = [leaf for name, kind in parameters for leaf in kind.leaves(name)]
         self._launchers: dict[int, Any] = {}
         self._shapes: dict[Any, Callable[..., Any]] = {}
-        # Parameters that `_launch` can check in a few instructions.
-        self._pointers: list[tuple[int, torch.dtype]] = []
-        self._numbers: list[tuple[int, tuple[type, ...]]] = []
-        for slot, (_, kind) in enumerate(parameters):
-            if isinstance(kind, Pointer) and kind.dtypes and kind.element_size == kind.dtypes[0].itemsize:
-                self._pointers.append((slot, kind.dtypes[0]))
-            elif isinstance(kind, Scalar) and not kind.format.endswith("s"):
-                self._numbers.append((slot, _PLAIN_NUMBERS[kind.schema]))
-        is_simple = self._pointers and len(self._pointers) + len(self._numbers) == len(parameters)
-        self._simple_count = len(parameters) if is_simple else None
+        self._quick = _quick_launch(parameters, self._launchers, self._launch_slowly)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(name for name, _ in self.parameters)})>"
@@ -53,7 +43,7 @@ class Kernel(Launchable):
         except (KeyError, TypeError) as miss:
             is_hashable = isinstance(miss, KeyError)
         launch: Any = super().__getitem__(shape)
-        launch = functools.partial(self._launch, *checked_shape(*launch.args))
+        launch = functools.partial(self._quick, checked_shape(*launch.args))
         if len(self._shapes) >= _MOST_SHAPES:
             self._shapes.clear()
         if is_hashable:
@@ -67,33 +57,10 @@ class Kernel(Launchable):
         """
         return as_ops.KernelOp(self, name, mutates)
 
-    def _launch(self, grid: Any, block: Any, shared_memory: Any, /, *arguments: Any, **named: Any) -> None:
-        if len(arguments) == self._simple_count and not named and (found := self._plain_values(arguments)):
-            try:
-                return found[0](grid, block, shared_memory, found[1])
-            except (struct.error, OverflowError, RuntimeError):
-                pass  # nothing was launched, and the long way says why
-        return self.run(grid, block, shared_memory, self.flatten(arguments, named))
+    def _launch_slowly(self, shape: tuple[int, ...], /, *arguments: Any, **named: Any) -> None:
+        self.run(shape, self.flatten(arguments, named))
 
-    def _plain_values(self, arguments: Sequence[Any]) -> tuple[Any, list[Any]] | None:
-        """The launcher and its values, if these arguments are plainly right."""
-        values, index = list(arguments), None
-        for slot, dtype in self._pointers:
-            tensor = values[slot]
-            if type(tensor) is not Tensor or tensor.dtype is not dtype or not tensor.is_contiguous():
-                return None
-            if index is None:
-                index = tensor.get_device()
-            elif index != tensor.get_device():
-                return None
-            values[slot] = tensor.data_ptr()
-        for slot, types in self._numbers:
-            if type(values[slot]) not in types:
-                return None
-        launcher = self._launchers.get(index)  # type: ignore[arg-type]
-        return launcher and (launcher, values)
-
-    def run(self, grid: Any, block: Any, shared_memory: int, leaves: Sequence[Any]) -> None:
+    def run(self, shape: tuple[int, ...], leaves: Sequence[Any]) -> None:
         """Check every leaf, and launch."""
         values = [
             value for (name, kind), leaf in zip(self.leaves, leaves, strict=True) for value in kind.pack(name, leaf)
@@ -102,6 +69,7 @@ class Kernel(Launchable):
             raise RuntimeError(f"{self.name} compiled, but launching it needs an NVIDIA GPU, and torch sees none")
         from ninjaless.runtime import driver, launcher
 
+        grid, block, shared_memory = shape[:3], shape[3:6], shape[6]
         index = self._device_of(leaves)
         if shared_memory > (limit := driver.shared_memory_limit(index)):
             raise ArgumentError(f"the shared memory is {shared_memory} bytes; this GPU gives a block at most {limit}")
@@ -110,7 +78,7 @@ class Kernel(Launchable):
             self._launchers[index] = launcher.Launcher(*self.binary(self.compiler.arch_for(index)), index, formats)
         if all(grid):
             try:
-                self._launchers[index](grid, block, shared_memory, values)
+                self._launchers[index](shape, *values)
             except driver.DriverError as error:
                 raise driver.DriverError(f"{self.name}[{grid}, {block}, {shared_memory}] failed: {error}") from None
 
@@ -123,3 +91,39 @@ class Kernel(Launchable):
             if device != first:
                 raise ArgumentError(f"{name} is on {device}; move it with .to({str(first or 'cuda')!r})")
         return torch.cuda.current_device() if first is None else first.index
+
+
+def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, Any], slowly: Any) -> Any:
+    """For plain pointers and numbers, the checks as straight-line code: a loop would cost a fifth of the launch.
+
+    Whatever is not plainly right goes the slow way, which converts it or says what is wrong.
+    """
+    tests, values, devices = [], [], []
+    scope = {"Tensor": Tensor, "launchers": launchers, "slowly": slowly}
+    for slot, (_, kind) in enumerate(parameters):
+        if isinstance(kind, Pointer) and kind.dtypes and kind.element_size == kind.dtypes[0].itemsize:
+            scope[f"type{slot}"] = kind.dtypes[0]
+            tests.append(f"type(a{slot}) is Tensor and a{slot}.dtype is type{slot} and a{slot}.is_contiguous()")
+            values.append(f"a{slot}.data_ptr()")
+            devices.append(f"a{slot}.get_device()")
+        elif isinstance(kind, Scalar) and not kind.format.endswith("s"):
+            scope[f"type{slot}"] = _PLAIN_NUMBERS[kind.schema]
+            tests.append(f"type(a{slot}) in type{slot}")
+            values.append(f"a{slot}")
+        else:
+            return slowly
+    if not devices:
+        return slowly
+    tests.append(" == ".join([f"(index := {devices[0]})", *devices[1:]]) + " >= 0")
+    source = f"""
+def launch(shape, /, *arguments, **named):
+    try:
+        {"".join(f"a{slot}, " for slot in range(len(parameters)))}= arguments
+        if not named and {" and ".join(tests)}:
+            return launchers[index](shape, {", ".join(values)})
+    except Exception:  # nothing was launched
+        pass
+    slowly(shape, *arguments, **named)
+"""
+    exec(source, scope)
+    return scope["launch"]

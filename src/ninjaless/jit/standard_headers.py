@@ -68,7 +68,8 @@ _C_HEADERS = {
 # These come from libcu++, which the `cuda` extra installs.
 _FROM_LIBCUDACXX = ("array", "bit", "complex", "functional", "limits", "tuple", "type_traits", "utility")
 _CUB = {
-    "block": "adjacent_difference discontinuity exchange histogram load merge_sort radix_sort reduce scan shuffle store",
+    "block": "adjacent_difference discontinuity exchange histogram load merge_sort radix_sort reduce scan shuffle "
+    "store",
     "warp": "exchange load merge_sort reduce scan store",
 }
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -33,14 +31,21 @@ def primary_context(index: int) -> Any:
     return check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(index))))
 
 
-@contextmanager
-def current(index: int) -> Iterator[None]:
-    """Make a device current for this thread, then restore what was."""
-    check(cuda.cuCtxPushCurrent(primary_context(index)))
-    try:
-        yield
-    finally:
-        cuda.cuCtxPopCurrent()
+class current:
+    """Make a device current for this thread, then restore the one that was, if any."""
+
+    def __init__(self, index: int) -> None:
+        self._context = primary_context(index)
+
+    def __enter__(self) -> None:
+        self._previous = check(cuda.cuCtxGetCurrent())
+        self._switches = int(self._previous) != int(self._context)
+        if self._switches:
+            check(cuda.cuCtxSetCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        if self._switches and int(self._previous):
+            cuda.cuCtxSetCurrent(self._previous)
 
 
 @functools.cache
@@ -63,7 +68,7 @@ def load(image: bytes, symbol: str, index: int) -> Any:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
@@ -77,7 +82,7 @@ def tensor_map(
     aligned = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_SIZE
     wide, narrow = ctypes.c_uint64 * len(shape), ctypes.c_uint32 * len(shape)
     with current(index):
-        status = _library().cuTensorMapEncodeTiled(
+        status = library().cuTensorMapEncodeTiled(
             ctypes.c_void_p(aligned),
             int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}")),
             len(shape),

@@ -134,7 +134,7 @@ def _on_gpu(launch: Launch, device: torch.device) -> Run:
 
     cubin = launch.compile(gpu_of(device).arch)
     launcher = Launcher(cubin.image, cubin.symbol, device.index, launch.parameters(cubin))
-    shape = (launch.programs, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory
+    shape = launch.programs, 1, 1, cubin.threads, 1, 1, cubin.shared_memory
     sources: list[tuple[int, tuple[Any, ...] | None]] = []
     for _, leaf in leaves(launch.arguments):
         if isinstance(leaf, Pointer):
@@ -149,7 +149,7 @@ def _on_gpu(launch: Launch, device: torch.device) -> Run:
                 tensor_map(tensors[slot].data_ptr(), *layout) if layout else tensors[slot].data_ptr()
                 for slot, layout in sources
             ]
-            launcher(*shape, addresses)
+            launcher(shape, *addresses)
         except DriverError as error:
             raise _failure(cubin.symbol, error) from error
 
