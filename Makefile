@@ -29,4 +29,6 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[dev]"
+	# A second step, so that these follow torch's CUDA version: resolved together, pip may choose torch to suit them.
+	[ "$$(uname)" = Darwin ] || $(BIN)/pip install -q "cuda-toolkit[cccl,crt,cudart,nvrtc]"
 	touch $@

@@ -40,3 +40,13 @@ def hopper():
 
     if obstacle := hopper_obstacle(torch.device("cuda", 0)):
         pytest.skip(obstacle)
+
+
+@pytest.fixture
+def needs_nvrtc():
+    from ninjaless.runtime import nvrtc
+
+    try:
+        nvrtc.toolkit()
+    except RuntimeError as error:
+        pytest.skip(str(error))

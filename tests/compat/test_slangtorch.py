@@ -7,7 +7,10 @@ import torch
 from tests.jit.test_slang import KERNELS
 from tests.processes import run_python
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("slangtorch"), reason="needs slangtorch")
+pytestmark = [
+    pytest.mark.usefixtures("needs_nvrtc"),
+    pytest.mark.skipif(not importlib.util.find_spec("slangtorch"), reason="needs slangtorch"),
+]
 ONE_BLOCK = {"blockSize": (32, 1, 1), "gridSize": (1, 1, 1)}
 
 

@@ -1,11 +1,6 @@
 import pytest
 
-from ninjaless.runtime import nvrtc
-
 
 @pytest.fixture(autouse=True)
-def needs_nvrtc():
-    try:
-        nvrtc.toolkit()
-    except RuntimeError as error:
-        pytest.skip(str(error))
+def _compiles(needs_nvrtc):
+    """Every test here does."""

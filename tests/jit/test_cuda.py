@@ -109,7 +109,7 @@ def module():
 @pytest.fixture
 def libraries():
     if not any((path / "cub").is_dir() for path in nvrtc.toolkit().include_paths):
-        pytest.skip("needs the `cuda` extra")
+        pytest.skip("needs the nvidia-cuda-cccl wheel")
     return jit.cuda(LIBRARIES)
 
 

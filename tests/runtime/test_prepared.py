@@ -1,9 +1,13 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ninjaless
 from ninjaless.attention import neighborhood_attention
+from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.runtime.prepared import Prepared, needs_no_dispatcher
 
 
@@ -30,10 +34,22 @@ def test_a_list_that_changes_is_read_again():
         neighborhood_attention(q, q, q, 5.0)
 
 
+def test_what_is_prepared_keeps_no_tensor_alive(device):
+    def step():
+        q = torch.randn(1, 11, 2, 16, device=device, requires_grad=True)
+        first = q.transpose(1, 2)
+        outs = neighborhood_attention(q, q, q, 3), neighborhood_sums(neighborhood_scores(first, first, 3), first, 3)
+        return [weakref.ref(tensor) for tensor in (q, *outs, *torch.autograd.grad(outs, q, outs))]
+
+    references = step()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
 def test_the_dispatcher_is_skipped_only_when_nothing_watches():
     x = torch.randn(1, 9, 1, 4)
-    assert needs_no_dispatcher([x, None, torch.nn.Parameter(x, requires_grad=False)])
-    for watched in (x.clone().requires_grad_(), x.to("meta"), torch.complex(x, x).conj().imag):
+    assert needs_no_dispatcher([x, None, torch.nn.Parameter(x)])
+    for watched in (x.to("meta"), torch.complex(x, x).conj().imag):
         assert not needs_no_dispatcher([x, watched])
     neighborhood_attention(x, x, x, 3)
     assert "ninjaless.neighborhood_attention" in make_fx(lambda q: neighborhood_attention(q, q, q, 3))(x).code

@@ -155,8 +155,7 @@ def _check_additional(k: Tensor, v: Tensor, keys: Any, values: Any) -> None:
 
 
 def _attend(op: FusedAttention, check: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, ...]:
-    v = tensors[2]
-    if needs_no_dispatcher(tensors) and v is not None and v.dim() and v.size(-1) <= WIDEST_HEAD:
+    if needs_no_dispatcher(tensors) and _go_as_they_are(tensors[2], tensors[4]):
         return op.prepared.after(check, tensors, options)
     arguments = check(*tensors, *options)
     if not is_distributed(tensors[0]):
@@ -171,6 +170,11 @@ def _attend(op: FusedAttention, check: Any, tensors: tuple[Any, ...], options: t
 
     axis = 1 if op.heads_first else tensors[0].dim() - 2
     return on_shards(on_shard, arguments[:6], (axis, axis, axis, 0, 2, 2))
+
+
+def _go_as_they_are(v: Any, more_keys: Any) -> bool:
+    """Wide values are sliced, and an empty tensor of additional keys is dropped."""
+    return bool(v is not None and v.dim() and v.size(-1) <= WIDEST_HEAD and (more_keys is None or more_keys.numel()))
 
 
 def _in_slices(op: FusedAttention, *arguments: Any) -> tuple[Tensor, Tensor]:

@@ -35,8 +35,8 @@ class FusedAttention:
         )
         backward = f"{name}_backward({_OUTCOME}, {_INPUTS}, bool[] wanted, float scale, {settings}) -> ({_GRADIENTS})"
         self._prepared_backward = Prepared(self._prepare_backward, len(Outcome._fields + Inputs._fields))
-        self.backward = define(backward, self._prepared_backward, _empty_gradients)
-        differentiate(self.forward, _save, self._gradients)
+        self.backward = define(backward, self._backward, _empty_gradients)
+        self.prepared.with_autograd = differentiate(self.forward, _save, self._gradients)
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         return self._in_pytorch(*arguments) if must_decompose() else self.forward(*arguments)
@@ -71,7 +71,12 @@ class FusedAttention:
 
         return run
 
-    def _prepare_backward(self, *arguments: Any) -> Callable[..., tuple[Tensor, ...]]:
+    def _backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(
+            arguments[0].new_empty(0) if grad is None else grad for grad in self._prepared_backward(*arguments)
+        )
+
+    def _prepare_backward(self, *arguments: Any) -> Callable[..., list[Tensor | None]]:
         wanted, settings = arguments[10], arguments[11:]
         pattern, inputs, scale = self._problem((*arguments[4:10], *settings))
         path = route(pattern, inputs, scale)
@@ -79,15 +84,20 @@ class FusedAttention:
         if path != "torch" and inputs.query.numel():
             from ninjaless.attention import kernel_path
 
-            future = self._swap(_only(wanted, _empty_gradients(*arguments, device="meta")))
+            future = self._swap(
+                _only(wanted, [t if t is None else t.new_empty(t.shape, device="meta") for t in arguments[4:10]])
+            )
             fill = kernel_path.prepare_backward(
                 path, pattern, inputs, scale, Outcome(*self._swap(arguments[:4])), future
             )
 
-        def run(*tensors: Any) -> tuple[Tensor, ...]:
-            results, swapped = _empty_gradients(*tensors, wanted), self._swap(tensors)
-            fill(Inputs(*swapped[4:]), Outcome(*swapped[:4]), self._swap(_only(wanted, results)))
-            return results
+        shapes = [tuple(t.shape) if want else None for t, want in zip(arguments[4:10], wanted, strict=True)]
+
+        def run(*tensors: Any) -> list[Any]:
+            grads = [shape and t.new_empty(shape) for t, shape in zip(tensors[4:], shapes, strict=True)]
+            swapped = self._swap(tensors)
+            fill(Inputs(*swapped[4:]), Outcome(*swapped[:4]), self._swap(grads))
+            return grads
 
         return run
 
@@ -105,7 +115,7 @@ class FusedAttention:
         return *_only(needed, grads), *[None] * len(ctx.settings)
 
 
-def _only(wanted: Sequence[bool], tensors: Sequence[Tensor]) -> list[Tensor | None]:
+def _only(wanted: Sequence[bool], tensors: Sequence[Any]) -> list[Tensor | None]:
     return [tensor if want else None for want, tensor in zip(wanted, tensors, strict=True)]
 
 
@@ -120,10 +130,10 @@ def _fill_in_pytorch(pattern: Pattern, scale: float, inputs: Inputs, outcome: Ou
             grad.copy_(computed)
 
 
-def _empty_gradients(*arguments: Any, **where: Any) -> tuple[Tensor, ...]:
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     """An op cannot return None, so a gradient that is not wanted has no elements."""
     pairs = zip(arguments[4:10], arguments[10], strict=True)
-    return tuple([t.new_empty(t.shape, **where) if want else arguments[0].new_empty(0) for t, want in pairs])
+    return tuple([t.new_empty(t.shape) if want else arguments[0].new_empty(0) for t, want in pairs])
 
 
 def _save(ctx: Any, arguments: Sequence[Any], results: tuple[Tensor, Tensor]) -> None:

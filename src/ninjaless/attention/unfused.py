@@ -191,5 +191,5 @@ SCORES = define(
     _empty_scores,
 )
 SUMS = define(f"neighborhood_sums(Tensor weights, Tensor value, bool inverse, {_WINDOW}) -> Tensor", _SUMS, _empty_sums)
-differentiate(SCORES, _save, _score_gradients)
-differentiate(SUMS, _save, _sum_gradients)
+_SCORES.with_autograd = differentiate(SCORES, _save, _score_gradients)
+_SUMS.with_autograd = differentiate(SUMS, _save, _sum_gradients)

@@ -21,6 +21,7 @@ from ninjaless.bench.cases import Call, Case, Peer, Trial
 
 HUNYUAN = SlidingTiles(canvas=(30, 48, 80), tile=(6, 8, 8), windows=((3, 3, 3),), text_length=256)
 HUNYUAN_HEADS, HUNYUAN_DIM = 24, 128
+_HOST_BOUND_ELEMENTS = 2**26
 
 
 def random_inputs(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
@@ -56,7 +57,19 @@ class _Workload:
         call = self.call(ours, inputs)
         if ninjaless.which_path(call).path == "hopper":
             others = {**others, "ninjaless, portable kernel": Peer(lambda: ninjaless.force_path("triton")(call))}
+        if self.training and inputs[0].numel() < _HOST_BOUND_ELEMENTS:
+            others = {**others, "ninjaless, no autograd thread": Peer(lambda: _on_this_thread(call))}
         return Trial(call, self.tensors * inputs[0].nbytes, 2 * self.products * pairs * inputs[0].shape[-1], others)
+
+
+def _on_this_thread(call: Call) -> Call:
+    """Waking autograd's thread and being woken by it can take longer than a small backward pass."""
+
+    def wrapped() -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return call()
+
+    return wrapped
 
 
 def _hunyuan_inputs(device: torch.device) -> list[Tensor]:

@@ -36,10 +36,18 @@ def function(signature: str, target: Callable[..., Any], home: str, **fixed: Any
     """
     definition: Any = ast.parse(f"def {signature}: pass").body[0]
     keywords = [f"{name}={name}" for name in [*(argument.arg for argument in definition.args.args), *fixed]]
-    scope = {"__name__": home, "_target": target, **fixed}
-    exec(f"def {signature}:\n    return _target({', '.join(keywords)})", scope)
-    scope[definition.name].__doc__ = target.__doc__
-    return scope[definition.name]
+    # A closure, because torch.compile would look globals up in the module `home`.
+    source = f"""
+def make(_target, {", ".join(fixed)}):
+    def {signature}:
+        return _target({", ".join(keywords)})
+    return {definition.name}
+"""
+    scope: dict[str, Any] = {}
+    exec(source, scope)
+    made = scope["make"](target, **fixed)
+    made.__module__, made.__qualname__, made.__doc__ = home, definition.name, target.__doc__
+    return made
 
 
 def populate(package: str, version: str, exports: Sequence[Export]) -> None:

@@ -13,6 +13,7 @@ from ninjaless.jit import as_ops
 from ninjaless.jit.compiler import Compiler, has_gpu
 from ninjaless.jit.launching import Launchable, checked_shape
 from ninjaless.jit.parameters import ArgumentError, Kind, Pointer, Scalar
+from ninjaless.runtime.cubin import Shape
 
 _PLAIN_NUMBERS = {"bool": (bool,), "SymInt": (int,), "float": (float, int)}
 _MOST_SHAPES = 1024
@@ -43,7 +44,7 @@ class Kernel(Launchable):
         except (KeyError, TypeError) as miss:
             is_hashable = isinstance(miss, KeyError)
         launch: Any = super().__getitem__(shape)
-        launch = functools.partial(self._quick, checked_shape(*launch.args))
+        launch = functools.partial(self._quick, checked_shape(*launch.args).packed())
         if len(self._shapes) >= _MOST_SHAPES:
             self._shapes.clear()
         if is_hashable:
@@ -57,10 +58,10 @@ class Kernel(Launchable):
         """
         return as_ops.KernelOp(self, name, mutates)
 
-    def _launch_slowly(self, shape: tuple[int, ...], /, *arguments: Any, **named: Any) -> None:
-        self.run(shape, self.flatten(arguments, named))
+    def _launch_slowly(self, shape: bytes, /, *arguments: Any, **named: Any) -> None:
+        self.run(Shape.unpacked(shape), self.flatten(arguments, named))
 
-    def run(self, shape: tuple[int, ...], leaves: Sequence[Any]) -> None:
+    def run(self, shape: Shape, leaves: Sequence[Any]) -> None:
         """Check every leaf, and launch."""
         values = [
             value for (name, kind), leaf in zip(self.leaves, leaves, strict=True) for value in kind.pack(name, leaf)
@@ -69,16 +70,16 @@ class Kernel(Launchable):
             raise RuntimeError(f"{self.name} compiled, but launching it needs an NVIDIA GPU, and torch sees none")
         from ninjaless.runtime import driver, launcher
 
-        grid, block, shared_memory = shape[:3], shape[3:6], shape[6]
+        grid, block, shared_memory = shape
         index = self._device_of(leaves)
         if shared_memory > (limit := driver.shared_memory_limit(index)):
             raise ArgumentError(f"the shared memory is {shared_memory} bytes; this GPU gives a block at most {limit}")
         if index not in self._launchers:
             formats = [kind.format for _, kind in self.parameters]
-            self._launchers[index] = launcher.Launcher(*self.binary(self.compiler.arch_for(index)), index, formats)
+            self._launchers[index] = launcher.launcher(*self.binary(self.compiler.arch_for(index)), index, formats)
         if all(grid):
             try:
-                self._launchers[index](shape, *values)
+                self._launchers[index](shape.packed(), *values)
             except driver.DriverError as error:
                 raise driver.DriverError(f"{self.name}[{grid}, {block}, {shared_memory}] failed: {error}") from None
 

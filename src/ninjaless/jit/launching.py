@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from ninjaless.jit.parameters import ArgumentError, Kind
+from ninjaless.runtime.cubin import Shape
 
 Extent = int | Sequence[int]
 _LARGEST_GRID, _LARGEST_BLOCK, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
@@ -20,7 +21,7 @@ def three(extent: Any) -> tuple[Any, ...]:
     return sizes + (1,) * (3 - len(sizes))
 
 
-def checked_shape(grid: Any, block: Any, shared_memory: Any) -> tuple[int, ...]:
+def checked_shape(grid: Any, block: Any, shared_memory: Any) -> Shape:
     for name, sizes, lowest, limits in (("grid", grid, 0, _LARGEST_GRID), ("block", block, 1, _LARGEST_BLOCK)):
         if len(sizes) != 3 or not all(
             isinstance(size, Integral) and lowest <= int(size) <= limit
@@ -33,7 +34,7 @@ def checked_shape(grid: Any, block: Any, shared_memory: Any) -> tuple[int, ...]:
         )
     if not isinstance(shared_memory, Integral) or not 0 <= int(shared_memory) < 2**31:
         raise ArgumentError(f"the shared memory is {shared_memory!r}; give a number of bytes")
-    return tuple(map(int, (*grid, *block, shared_memory)))
+    return Shape(tuple(map(int, grid)), tuple(map(int, block)), int(shared_memory))
 
 
 class Launchable:

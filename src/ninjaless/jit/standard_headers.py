@@ -65,7 +65,7 @@ _C_HEADERS = {
     "stdlib": "",
     "assert": "",
 }
-# These come from libcu++, which the `cuda` extra installs.
+# These come from libcu++, in the nvidia-cuda-cccl wheel.
 _FROM_LIBCUDACXX = ("array", "bit", "complex", "functional", "limits", "tuple", "type_traits", "utility")
 _CUB = {
     "block": "adjacent_difference discontinuity exchange histogram load merge_sort radix_sort reduce scan shuffle "

@@ -26,6 +26,22 @@ class Cubin(NamedTuple):
         return cls(image, *json.loads(header))
 
 
+class Shape(NamedTuple):
+    """How a kernel is launched."""
+
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_memory: int
+
+    def packed(self) -> bytes:
+        return struct.pack("<7I", *self.grid, *self.block, self.shared_memory)
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Shape:
+        numbers = struct.unpack("<7I", packed)
+        return cls(numbers[:3], numbers[3:6], numbers[6])
+
+
 def parameter_sizes(image: bytes, symbol: str) -> list[int]:
     return [size for _, size in parameter_table(image, symbol)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -14,8 +14,7 @@ import torch
 from ninjaless.runtime import driver
 from ninjaless.runtime.cubin import parameter_sizes
 
-Shape = tuple[int, ...]  # the grid's three sides, the block's three, and bytes of dynamic shared memory
-_CONFIG = "7I4xQ16x"  # those, the stream, and no attributes
+_CONFIG = "28s4xQ16x"  # the shape, the stream, and no attributes
 
 # A kernel parameter: its bytes if every launch passes the same, or else the `struct` format of its value.
 Parameter = bytes | str
@@ -46,30 +45,29 @@ class _Frame:
         self.buffer = ctypes.create_string_buffer(bytes(_size(_CONFIG)) + b"".join(contents))
         starts = accumulate(map(len, contents), initial=ctypes.addressof(self.buffer) + _size(_CONFIG))
         self.table = (ctypes.c_void_p * len(order))(*(start for _, start in sorted(zip(order, starts, strict=False))))
+        self.config, self.arguments = ctypes.byref(self.buffer), ctypes.byref(self.table)
 
 
-class Launcher:
-    """A kernel loaded on one device. Any thread may call it, with the values of the varying parameters."""
+def launcher(image: bytes, symbol: str, index: int, parameters: Sequence[Parameter]) -> Callable[..., None]:
+    """Load a kernel on one device. Any thread may call the result, with a packed `Shape` and the varying values."""
+    check_layout(image, symbol, parameters)
+    function = ctypes.c_void_p.from_param(int(driver.load(image, symbol, index)))
+    pack = struct.Struct("<" + _CONFIG + "".join(p for p in parameters if isinstance(p, str))).pack_into
+    # ctypes converts four arguments in less time than cuda-bindings does cuLaunchKernel's eleven.
+    launch_kernel = driver.library().cuLaunchKernelEx
+    current_stream = torch._C._cuda_getCurrentRawStream
+    is_only_device = torch.cuda.device_count() == 1
+    idle_frames: list[_Frame] = []  # as many as threads have launched at once
 
-    def __init__(self, image: bytes, symbol: str, index: int, parameters: Sequence[Parameter]) -> None:
-        check_layout(image, symbol, parameters)
-        self._function = ctypes.c_void_p(int(driver.load(image, symbol, index)))
-        self._index, self._parameters = index, parameters
-        self._pack = struct.Struct("<" + _CONFIG + "".join(p for p in parameters if isinstance(p, str))).pack_into
-        # ctypes converts four arguments in less time than cuda-bindings does cuLaunchKernel's eleven.
-        self._launch = driver.library().cuLaunchKernelEx
-        self._stream = torch._C._cuda_getCurrentRawStream
-        self._is_only_device = torch.cuda.device_count() == 1
-        # A pool, and no threading.local: autograd's threads lose their Python state after every backward pass.
-        self._idle_frames = [_Frame(parameters)]
-
-    def __call__(self, shape: Shape, *values: Any) -> None:
+    def launch(shape: bytes, *values: Any) -> None:
         try:
-            frame = self._idle_frames.pop()
+            frame = idle_frames.pop()
         except IndexError:
-            frame = _Frame(self._parameters)
-        self._pack(frame.buffer, 0, *shape, self._stream(self._index), *values)
-        if not self._is_only_device or self._launch(frame.buffer, self._function, frame.table, None):
-            with driver.current(self._index):  # the thread may have another device's context, or none yet
-                driver.check((self._launch(frame.buffer, self._function, frame.table, None),))
-        self._idle_frames.append(frame)
+            frame = _Frame(parameters)
+        pack(frame.buffer, 0, shape, current_stream(index), *values)
+        if not is_only_device or launch_kernel(frame.config, function, frame.arguments, None):
+            with driver.current(index):  # the thread may have another device's context, or none yet
+                driver.check((launch_kernel(frame.config, function, frame.arguments, None),))
+        idle_frames.append(frame)
+
+    return launch

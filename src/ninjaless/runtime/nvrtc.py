@@ -55,7 +55,7 @@ def _open_library() -> ctypes.CDLL:
     except OSError:
         raise RuntimeError(
             f"torch {torch.__version__} came with no NVRTC; install a CUDA build of torch, "
-            "or, only to compile, run: pip install nvidia-cuda-nvrtc"
+            "or, only to compile, run: pip install nvidia-cuda-nvrtc nvidia-cuda-runtime"
         ) from None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +24,11 @@ def define(schema: str, compute: Callable[..., Any], allocate: Callable[..., Any
     return getattr(torch.ops.ninjaless, name).default
 
 
-def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> Callable[..., Any]:
     """Give an op its derivative: `save(ctx, inputs, output)`, then `backward(ctx, *output_gradients)`.
 
     This is `torch.library.register_autograd` less the 20 microseconds that it spends on flattening arguments.
+    Returns a way past the dispatcher, which takes the op's inputs and then a function of none that computes it.
     """
 
     def below_autograd(*inputs: Any) -> Any:
@@ -35,18 +36,24 @@ def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., An
             return op(*inputs)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = below_autograd(*inputs)
-        save(ctx, inputs, output)
+        output = inputs[-1]()
+        save(ctx, inputs[:-1], output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(lambda *given: (*backward(*given), None))}
     function: Any = type(op.overloadpacket.__name__, (torch.autograd.Function,), methods)
 
     def dispatch(*inputs: Any) -> Any:
-        recording = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
-        return function.apply(*inputs) if recording else below_autograd(*inputs)
+        if is_recorded(inputs):
+            return function.apply(*inputs, lambda: below_autograd(*inputs))
+        return below_autograd(*inputs)
 
     _library.impl(op, dispatch, "Autograd")
+    return function.apply
+
+
+def is_recorded(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
 
 
 def must_decompose() -> bool:

@@ -26,7 +26,7 @@ from ninjaless.runtime.arguments import (
     leaves,
     map_leaves,
 )
-from ninjaless.runtime.cubin import Cubin, parameter_sizes
+from ninjaless.runtime.cubin import Cubin, Shape, parameter_sizes
 from ninjaless.runtime.device import Gpu, gpu_of
 from ninjaless.runtime.paths import VARIABLE
 from ninjaless.runtime.triton_compiler import cubin_for
@@ -130,11 +130,11 @@ def _packed(leaf: Any) -> list[bytes | str]:
 
 def _on_gpu(launch: Launch, device: torch.device) -> Run:
     from ninjaless.runtime.driver import DriverError, tensor_map
-    from ninjaless.runtime.launcher import Launcher
+    from ninjaless.runtime.launcher import launcher
 
     cubin = launch.compile(gpu_of(device).arch)
-    launcher = Launcher(cubin.image, cubin.symbol, device.index, launch.parameters(cubin))
-    shape = launch.programs, 1, 1, cubin.threads, 1, 1, cubin.shared_memory
+    start = launcher(cubin.image, cubin.symbol, device.index, launch.parameters(cubin))
+    shape = Shape((launch.programs, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory).packed()
     sources: list[tuple[int, tuple[Any, ...] | None]] = []
     for _, leaf in leaves(launch.arguments):
         if isinstance(leaf, Pointer):
@@ -149,7 +149,7 @@ def _on_gpu(launch: Launch, device: torch.device) -> Run:
                 tensor_map(tensors[slot].data_ptr(), *layout) if layout else tensors[slot].data_ptr()
                 for slot, layout in sources
             ]
-            launcher(shape, *addresses)
+            start(shape, *addresses)
         except DriverError as error:
             raise _failure(cubin.symbol, error) from error
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ninjaless.runtime import paths
-from ninjaless.runtime.ops import must_decompose
+from ninjaless.runtime.ops import is_recorded, must_decompose
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MOST_ENTRIES = 4096
@@ -23,22 +23,31 @@ class Prepared:
 
     def __init__(self, prepare: Callable[..., Callable[..., Any]], tensor_count: int) -> None:
         self._prepare, self._count = prepare, tensor_count
-        self._runs: dict[Any, Callable[..., Any]] = {}
+        self._known: dict[Any, tuple[Callable[..., Any], Sequence[Any]]] = {}
+        self.with_autograd: Any = None  # what `differentiate` returned for the op
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.after(None, arguments[: self._count], arguments[self._count :])
+        tensors = arguments[: self._count]
+        return self._find(None, tensors, arguments[self._count :])[0](*tensors)
 
-    def after(self, check: Callable[..., Sequence[Any]] | None, tensors: Sequence[Any], options: Sequence[Any]) -> Any:
+    def after(self, check: Callable[..., Sequence[Any]], tensors: Sequence[Any], options: Sequence[Any]) -> Any:
         """Run on what a user passed. `check(*tensors, *options)` raises, or returns the op's arguments."""
-        key = _key(check, tensors, options)
-        run = self._runs.get(key)
-        if run is None:
-            run = self._prepare(*(check(*tensors, *options) if check else (*tensors, *options)))
-            if len(self._runs) >= _MOST_ENTRIES:
-                self._runs.clear()
-            if key is not None:
-                self._runs[key] = run
+        run, settings = self._find(check, tensors, options)
+        if is_recorded(tensors):
+            return self.with_autograd(*tensors, *settings, lambda: run(*tensors))
         return run(*tensors)
+
+    def _find(self, check: Any, tensors: Sequence[Any], options: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        key = _key(check, tensors, options)
+        found = self._known.get(key)
+        if found is None:
+            arguments = check(*tensors, *options) if check else (*tensors, *options)
+            found = self._prepare(*arguments), arguments[self._count :]
+            if len(self._known) >= _MOST_ENTRIES:
+                self._known.clear()
+            if key is not None:
+                self._known[key] = found
+        return found
 
 
 def _key(check: Any, tensors: Sequence[Any], options: Any) -> Any:
@@ -53,7 +62,7 @@ def _key(check: Any, tensors: Sequence[Any], options: Any) -> Any:
 
 
 def needs_no_dispatcher(tensors: Sequence[Any]) -> bool:
-    """Whether nothing in PyTorch wants to see this call, so that an op's implementation may be called directly."""
+    """Whether nothing in PyTorch but autograd wants to see this call, so that `Prepared.after` may take it."""
     if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
@@ -63,8 +72,4 @@ def needs_no_dispatcher(tensors: Sequence[Any]) -> bool:
         or must_decompose()
     ):
         return False
-    recording = torch.is_grad_enabled()
-    for t in tensors:
-        if t is not None and (type(t) not in _PLAIN or (recording and t.requires_grad) or t.is_meta or t.is_neg()):
-            return False
-    return True
+    return not [t for t in tensors if t is not None and (type(t) not in _PLAIN or t.is_meta or t.is_neg())]

@@ -1,0 +1,30 @@
+import re
+import runpy
+
+import pytest
+
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    (page.name, code) for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+]
+
+
+@pytest.mark.parametrize(("page", "code"), EXAMPLES, ids=[page for page, _ in EXAMPLES])
+def test_examples_run(page, code, request):
+    if "jit." in code:
+        request.getfixturevalue("needs_nvrtc")
+    names = {}
+    exec(code, names)
+    assert "out" not in names or names["out"].isfinite().all()
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_picture_is_the_geometrys():
+    drawing = runpy.run_path(str(ROOT / "tools" / "draw_windows.py"))["drawing"]()
+    assert (ROOT / "docs" / "windows.svg").read_text() == drawing
