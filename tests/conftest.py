@@ -6,7 +6,12 @@ import torch
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 pytest.register_assert_rewrite(
-    "tests.accuracy", "tests.compiling", "tests.processes", "tests.jit.layouts", "tests.attention.problems"
+    "tests.accuracy",
+    "tests.compiling",
+    "tests.processes",
+    "tests.jit.layouts",
+    "tests.attention.problems",
+    "tests.quant.problems",
 )
 
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -25,6 +25,7 @@ def test_demo_checks_every_op(device):
     assert result.exit_code == 0
     assert "sliding tiles" in result.output
     assert "neighborhood" in result.output
+    assert "int4 linear" in result.output
     assert "CUDA C++" in result.output
     assert "Slang" in result.output
 

@@ -21,7 +21,8 @@ def test_examples_run(page, code, request):
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
+    prose = {page: re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.S) for page in PAGES}
+    links = [(page, link) for page, text in prose.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 

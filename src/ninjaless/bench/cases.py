@@ -14,6 +14,7 @@ import ninjaless
 from ninjaless.bench import timing
 
 Call = Callable[[], Any]
+Clock = Callable[[Call, torch.device], float]
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,15 @@ class Trial:
     moved_bytes: int  # each input read once and each output written once
     operations: int
     peers: Mapping[str, Peer] = field(default_factory=dict)
+    clock: Clock = timing.milliseconds
 
 
 @dataclass(frozen=True)
 class HostTrial:
     """A case that times the CPU's work, by its own `clock`."""
 
-    ours: Callable[[], Any]
-    clock: Callable[[Callable[[], Any], torch.device], float]
+    ours: Call
+    clock: Clock
     peers: Mapping[str, Peer] = field(default_factory=dict)
 
 
@@ -63,7 +65,7 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
         result, clock = None, trial.clock
         figures["ms"] = clock(trial.ours, device)
     else:
-        result, clock = trial.ours(), timing.milliseconds
+        result, clock = trial.ours(), trial.clock
         figures |= {
             "path": ninjaless.which_path(trial.ours).path,
             "ms": clock(trial.ours, device),
@@ -106,6 +108,7 @@ def machine(device: torch.device) -> dict[str, Any]:
         "triton-windows",
         "fastvideo-kernel",
         "natten",
+        "gemlite",
         "slangtorch",
         "cupy-cuda12x",
         "cupy-cuda13x",

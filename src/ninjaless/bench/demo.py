@@ -13,8 +13,10 @@ from torch import Tensor
 import ninjaless
 from ninjaless.attention import to_tile_order
 from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
-from ninjaless.bench import attention, attention_peers, jit, timing
+from ninjaless.bench import attention, attention_peers, jit, quant, timing
 from ninjaless.bench.cases import Call, relative_error
+from ninjaless.quant import torch_path
+from ninjaless.quant.formats import Layout
 
 _CHECKED_ROWS = 64
 # The five sparse windows of HunyuanVideo's published strategy.
@@ -87,6 +89,16 @@ def _neighborhood(shape: tuple[int, ...], kernel: tuple[int, ...], device: torch
     return _outcome(name, ours, plain, attention_peers.heads_first(ours())[-1, :1, rows], expected)
 
 
+def _quantized(weights: str, rows: int, device: torch.device) -> Outcome:
+    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
+    layer, x = quant.layer_of(weights, None, (side, side), device, dtype), torch.randn(rows, side).to(device, dtype)
+    channels = slice(0, _CHECKED_ROWS)
+    weight = torch_path.dequantize(layer.encoded, Layout.of(layer.encoded, *layer.matrix), channels)
+    expected = x.cpu().double() @ weight.cpu().double().T + layer.bias[channels].cpu()
+    ours, plain = functools.partial(layer, x), functools.partial(quant.dense(layer), x)
+    return _outcome(f"{weights} linear {side}x{side}, batch {rows}", ours, plain, ours()[:, channels], expected)
+
+
 def _own_kernel(language: str, load: Callable[[], jit.Saxpy], device: torch.device) -> Outcome | str:
     try:
         saxpy = load()
@@ -109,5 +121,7 @@ def demonstrations(device: torch.device) -> Iterator[Callable[[], Outcome | str]
     yield functools.partial(_neighborhood, (8 if large else 1, 128, 128, 4, 64), (7, 7), device)
     video = ((1, 30, 48, 80, 8, 128), (18, 24, 24)) if large else ((1, 12, 32, 32, 2, 64), (5, 7, 7))
     yield functools.partial(_neighborhood, *video, device)
+    yield functools.partial(_quantized, "int4", 1, device)
+    yield functools.partial(_quantized, "float8", 32, device)
     yield functools.partial(_own_kernel, "CUDA C++", jit.cuda_saxpy, device)
     yield functools.partial(_own_kernel, "Slang", jit.slang_saxpy, device)

@@ -13,6 +13,7 @@ _SAMPLE_MILLISECONDS = 300
 _LONG_MILLISECONDS = 1000  # one run of this length is its own average
 _LARGEST_COPY = 2**33  # bytes; a longer one runs at the same rate
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
+_REPLAYS = 7
 
 
 def default_device() -> torch.device:
@@ -30,6 +31,17 @@ def milliseconds(function: Callable[[], object], device: torch.device) -> float:
         return estimate
     runs = min(max(round(_SAMPLE_MILLISECONDS / estimate), _FEWEST_RUNS), _MOST_RUNS)
     return statistics.median(clock(function, runs))
+
+
+def replayed(function: Callable[[], object], device: torch.device, calls: int) -> float:
+    """The time of one among so many calls in a CUDA graph, for kernels that are shorter than their launch."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            function()
+    graph.replay()
+    return statistics.median(_event_times(graph.replay, _REPLAYS)) / calls
 
 
 def once(function: Callable[[], object], device: torch.device) -> float:

@@ -10,7 +10,7 @@ import typer
 
 from ninjaless.cli.output import duration, errors, fail, out, table
 
-FAMILIES = ("attention", "jit")
+FAMILIES = ("attention", "quant", "jit")
 
 
 def bench(
@@ -29,10 +29,10 @@ def bench(
     if json_file and not json_file.parent.is_dir():
         fail(f"--json is {str(json_file)!r}, whose folder does not exist; create it first")
 
-    from ninjaless.bench import attention, cases, jit, timing
+    from ninjaless.bench import attention, cases, jit, quant, timing
 
     try:
-        families = {"attention": attention.cases(mask_strategy), "jit": jit.cases()}
+        families = {"attention": attention.cases(mask_strategy), "quant": quant.cases(), "jit": jit.cases()}
     except ValueError as error:
         fail(error)
     known = [each for name, found in families.items() if family in (None, name) for each in found]

@@ -65,6 +65,7 @@ PACKAGES = (
         is_patch=True,
         generations=(_generation("0.2.6 0.3.0 0.3.1 0.3.2 0.3.4 0.3.5"),),
     ),
+    Package("optimum-quanto", "optimum.quanto", is_patch=True, generations=(_generation("0.2.6 0.2.7"),)),
     Package(
         "slangtorch",
         "slangtorch",

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from packaging.version import Version
 
+from ninjaless.runtime import nvrtc
+
 OLDEST_ARCH = 80
 OLDEST_TRITON = (3, 3)
 OLDEST_GLUON = (3, 6)
@@ -73,10 +75,7 @@ def triton_remedy() -> str:
 
 
 @functools.cache
-def triton_obstacle(device: torch.device) -> str | None:
-    """Why Triton kernels cannot run on this device, or None if they can."""
-    if INTERPRETING and device.type == "cpu":
-        return None
+def _launch_obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"kernels need an NVIDIA GPU and the tensors are on {device.type}"
     if torch.version.hip:
@@ -84,12 +83,34 @@ def triton_obstacle(device: torch.device) -> str | None:
     major, minor = torch.cuda.get_device_capability(device)
     if 10 * major + minor < OLDEST_ARCH:
         return f"kernels need sm_{OLDEST_ARCH} (Ampere) or later and this GPU is sm_{major}{minor}"
-    if triton_release() < OLDEST_TRITON:
-        return f"kernels need Triton 3.3 or later; {triton_remedy()}"
     try:
         importlib.import_module("cuda.bindings.driver")
     except ImportError:
         return "kernels need cuda-bindings; run: pip install cuda-bindings"
+    return None
+
+
+@functools.cache
+def cuda_obstacle(device: torch.device) -> str | None:
+    """Why CUDA C++ kernels cannot run on this device, or None if they can."""
+    if obstacle := _launch_obstacle(device):
+        return obstacle
+    try:
+        nvrtc.toolkit()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why Triton kernels cannot run on this device, or None if they can."""
+    if INTERPRETING and device.type == "cpu":
+        return None
+    if obstacle := _launch_obstacle(device):
+        return obstacle
+    if triton_release() < OLDEST_TRITON:
+        return f"kernels need Triton 3.3 or later; {triton_remedy()}"
     return None
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-PATHS = ("hopper", "triton", "torch")
+PATHS = ("hopper", "cuda", "triton", "torch")
 VARIABLE = "NINJALESS_PATH"
 
 
@@ -37,7 +37,7 @@ _warned: set[str] = set()
 
 @contextmanager
 def force_path(path: str | None) -> Iterator[None]:
-    """Make ops take one path: "hopper", "triton" or "torch". None restores the automatic choice.
+    """Make ops take one path: "hopper", "cuda", "triton" or "torch". None restores the automatic choice.
 
     It holds for the whole process, because autograd runs backward passes on threads of its own.
     """

@@ -1,4 +1,4 @@
-"""From tensors to a running Triton kernel.
+"""From tensors to a running kernel.
 
 A plan is a pure function of a GPU's facts and of operands without addresses, which returns a `Launch`. Its result is
 bound to a cubin once; a repeated call only writes new addresses. Cross-compiling and the interpreter use it too.
@@ -27,9 +27,9 @@ from ninjaless.runtime.arguments import (
     map_leaves,
 )
 from ninjaless.runtime.cubin import Cubin, Shape, parameter_sizes
+from ninjaless.runtime.cuda_compiler import CudaKernel
 from ninjaless.runtime.device import Gpu, gpu_of
 from ninjaless.runtime.paths import VARIABLE
-from ninjaless.runtime.triton_compiler import cubin_for
 
 Run = Callable[[Sequence[Any]], None]
 _SCRATCH_POINTERS = 2  # at most; Triton appends one or two, by release
@@ -42,6 +42,10 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
     def compile(self, arch: int) -> Cubin:
+        if isinstance(self.kernel, CudaKernel):
+            return self.kernel.compile(self.options, arch)
+        from ninjaless.runtime.triton_compiler import cubin_for  # imports Triton
+
         return cubin_for(self.kernel, self.arguments, self.options, arch)
 
     def parameters(self, cubin: Cubin) -> list[bytes | str]:

@@ -14,7 +14,15 @@ from ninjaless.runtime import cache
 from ninjaless.runtime.arguments import Constant, Integer, Pointer, TensorMap, leaves, map_leaves
 from ninjaless.runtime.cubin import Cubin
 
-_TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+_TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
 _compiled: dict[str, Cubin] = {}
 _compiling = threading.Lock()  # Triton fills its per-function caches without one
 

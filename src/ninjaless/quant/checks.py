@@ -1,0 +1,50 @@
+"""What must hold before a kernel may read a layer's memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ninjaless.quant.formats import FORMATS
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def linear(*arguments: Any) -> tuple[Any, ...]:
+    x, codes, scale, shift, bias, format, channels, depth, _ = arguments
+    if x.dtype not in FLOATS:
+        raise ValueError(f"input is {x.dtype}; convert it to float16, bfloat16 or float32")
+    if x.ndim == 0 or x.shape[-1] != depth:
+        raise ValueError(f"input has shape {tuple(x.shape)}; its last size must be the layer's in_features, {depth}")
+    if bias is not None and (bias.shape != (channels,) or bias.dtype not in FLOATS):
+        raise ValueError(f"bias is {bias.dtype} of shape {tuple(bias.shape)}; it must be {channels} floats")
+    for name, tensor in (("codes", codes), ("scale", scale), ("shift", shift), ("bias", bias)):
+        if tensor is not None and tensor.device != x.device:
+            remedy = "load its weights with quant.load" if tensor.is_meta else "move one of them with .to()"
+            raise ValueError(f"input is on {x.device} and the layer's {name} on {tensor.device}; {remedy}")
+    weight(codes, scale, shift, format, channels, depth)
+    return arguments
+
+
+def weight(codes: Tensor, scale: Tensor, shift: Tensor | None, format: str, channels: int, depth: int) -> None:
+    if codes.dtype != torch.uint8 or scale.dtype not in FLOATS:
+        raise ValueError(
+            f"the layer's codes are {codes.dtype} and its scale {scale.dtype}; they must stay uint8 and float, so cast "
+            "a quantized model with .to(dtype), not .type()"
+        )
+    if any(tensor is not None and tensor.device != codes.device for tensor in (scale, shift)):
+        raise ValueError(f"the layer's codes are on {codes.device} and its scales are not; move it whole, with .to()")
+    groups, planes = scale.numel(), FORMATS[format].planes
+    if planes == 1:
+        fits = shift is None and groups == channels and codes.numel() == channels * depth
+    else:
+        fits = shift is not None and (shift.numel(), shift.dtype) == (groups, scale.dtype)
+        fits = fits and groups > 0 and groups % channels == 0 and channels * depth % groups == 0
+        fits = fits and codes.numel() in (-(-groups // planes) * (channels * depth // groups), channels * depth)
+    if not fits:
+        raise ValueError(
+            f"codes of shape {tuple(codes.shape)} with {groups} scales are no {format} matrix of {channels} x {depth}; "
+            "quantize or load the layer again"
+        )

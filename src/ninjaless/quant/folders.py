@@ -1,0 +1,161 @@
+"""A checkpoint's files: finding and reading them, and replacing them in one step."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ninjaless.quant.progress import with_progress
+
+TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+MAP_NAMES = ("quanto_qmap.json", "quantization_map.json")  # quanto's wrappers', and the one in its README
+_MAP_KEY = "quantization_map"
+_LARGEST_JSON = 2**26
+
+
+class Folder:
+    """Only safetensors and JSON are read, so nothing is unpickled. Tensors are mapped, not yet read."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            hint = f"pass its folder, {str(path.parent)!r}" if path.exists() else "pass a folder on this machine"
+            raise FileNotFoundError(f"folder is {str(path)!r}, which is no folder; {hint}")
+        self.path = path
+        self.tensors: dict[str, Tensor] = {}
+        self._metadata: dict[str, str] = {}
+        for file in self._weight_files():
+            try:
+                with safetensors.safe_open(file, "pt") as opened:
+                    self.tensors |= {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+                    self._metadata |= opened.metadata() or {}
+            except (safetensors.SafetensorError, OSError) as error:
+                raise ValueError(f"{file} {_damage(file, error)}; copy or download it again") from None
+
+    def _weight_files(self) -> list[Path]:
+        for pattern in (f"{stem}.safetensors" for stem in (TRANSFORMERS_STEM, DIFFUSERS_STEM, "*")):
+            found = sorted(self.path.glob(f"{pattern}.index.json")) or sorted(self.path.glob(pattern))
+            if len(found) > 1:
+                raise ValueError(f"{self.path} holds {', '.join(file.name for file in found)}; keep one checkpoint")
+            if found:
+                return _shards(found[0]) if found[0].suffix == ".json" else found
+        raise FileNotFoundError(f"{self.path} holds no .safetensors file; pickled ones (.bin, .pt) are never read")
+
+    def quantization_map(self) -> dict[str, Any] | None:
+        """None for a folder that diffusers saved, which has none."""
+        if _MAP_KEY in self._metadata:
+            return _parsed(self._metadata[_MAP_KEY], self.path)
+        for pattern in (*MAP_NAMES, "*qmap*.json", "*quant*map*.json"):
+            for file in sorted(self.path.glob(pattern)):
+                return _read_json(file)
+        return None
+
+    def config(self) -> dict[str, Any]:
+        return _read_json(file) if (file := self.path / "config.json").exists() else {}
+
+
+def _damage(file: Path, error: Exception) -> str:
+    """Which tensor a truncated file ends in."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError), file.open("rb") as stream:
+        header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _LARGEST_JSON)))
+        header.pop("__metadata__", None)
+        present = file.stat().st_size - stream.tell()
+        _, key = min(
+            (facts["data_offsets"], key) for key, facts in header.items() if facts["data_offsets"][1] > present
+        )
+        return f"is truncated: it ends in {key!r}"
+    return f"is no whole safetensors file ({error})"
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > _LARGEST_JSON:
+        raise ValueError(f"{file} is over {_LARGEST_JSON >> 20} MiB, which no checkpoint's JSON is; replace it")
+    return _parsed(file.read_bytes(), file)
+
+
+def _parsed(text: str | bytes, source: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source} is not valid JSON ({error}); copy or save it again") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{source} holds a JSON {type(content).__name__}; it must hold an object")
+    return content
+
+
+def _shards(index: Path) -> list[Path]:
+    places = _read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(n, str) and n == Path(n).name for n in places.values()):
+        raise ValueError(f"{index} must have a 'weight_map' from keys to the names of files beside it")
+    return [index.with_name(name) for name in sorted(set(places.values()))]
+
+
+def write(
+    path: Path, stem: str, tensors: Mapping[str, Tensor], layers: dict[str, Any], config: str | None, shard_bytes: float
+) -> None:
+    """Renaming the weights file, or the shards' index, replaces the checkpoint; the map is also inside the weights."""
+    path.mkdir(parents=True, exist_ok=True)
+    shards, single, index = _divided(tensors, shard_bytes), f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+    tag = uuid.uuid4().hex[:8]  # so that no shard of the old checkpoint is overwritten
+    names = [f"{stem}-{n + 1:05}-of-{len(shards):05}-{tag}.safetensors" for n in range(len(shards))]
+    texts = dict.fromkeys(MAP_NAMES, json.dumps(layers, indent=1)) | ({"config.json": config} if config else {})
+    if len(shards) == 1:
+        names = [single]
+    else:
+        places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        sizes = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
+        texts = {index: json.dumps({"metadata": sizes, "weight_map": places}, indent=1), **texts}
+
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path) as drafts:
+        for name, keys in with_progress(list(zip(names, shards, strict=True)), "Saving"):
+            metadata = {"format": "pt", _MAP_KEY: json.dumps(layers)}
+            safetensors.torch.save_file(_apart({key: tensors[key] for key in keys}), Path(drafts, name), metadata)
+        for name, text in texts.items():
+            Path(drafts, name).write_text(text, encoding="utf-8")
+        for name in [*names, *texts]:
+            with Path(drafts, name).open("rb+") as draft:
+                os.fsync(draft.fileno())
+        outdated = [path / single]
+        with suppress(OSError, ValueError):
+            outdated += _shards(path / index)
+        for name in names:
+            Path(drafts, name).replace(path / name)
+        if len(shards) == 1:  # readers prefer an index
+            (path / index).unlink(missing_ok=True)
+        for name in texts:
+            Path(drafts, name).replace(path / name)
+    for file in outdated:
+        if file.name not in names and file.suffix == ".safetensors":
+            file.unlink(missing_ok=True)
+
+
+def _divided(tensors: Mapping[str, Tensor], shard_bytes: float) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for key, tensor in tensors.items():
+        if filled and filled + tensor.nbytes > shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(key)
+        filled += tensor.nbytes
+    return shards
+
+
+def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, and quanto reads tied weights under each of their names."""
+    seen = set()
+    for key, tensor in tensors.items():
+        storage = tensor.device, tensor.untyped_storage().data_ptr()
+        tensors[key] = tensor.clone(memory_format=torch.contiguous_format) if storage in seen else tensor.contiguous()
+        seen.add(storage)
+    return tensors

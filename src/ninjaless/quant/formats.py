@@ -1,0 +1,90 @@
+"""The number formats, and where each weight lies in storage. Both are optimum-quanto's."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Format(NamedTuple):
+    name: str
+    bits: int
+    largest: int  # code
+    dtype: torch.dtype  # in a checkpoint. In memory codes are uint8, which `.half()` leaves alone and MPS can hold.
+    mantissa_bits: int = 0
+    unit: float = 1.0  # a float8's value over that of the float16 with the same exponent and mantissa fields
+
+    @property
+    def planes(self) -> int:
+        """Codes in a byte."""
+        return 8 // self.bits
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether a weight is `scale * code - shift` in groups, and not `scale * code` by channel."""
+        return self.bits < 8
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format("int2", 2, 3, torch.uint8),
+        Format("int4", 4, 15, torch.uint8),
+        Format("int8", 8, 127, torch.int8),
+        Format("float8_e4m3fn", 8, 448, torch.float8_e4m3fn, 3, 256.0),
+        Format("float8_e4m3fnuz", 8, 240, torch.float8_e4m3fnuz, 3, 128.0),
+        Format("float8_e5m2", 8, 57344, torch.float8_e5m2, 2),
+    )
+}
+E4M3 = FORMATS["float8_e4m3fn"]
+
+
+def format_named(name: object, argument: str) -> Format:
+    """Takes quanto's spellings too: "qint4", "float8" and its qtype objects."""
+    spelling = str(getattr(name, "name", name)).removeprefix("q")
+    if found := FORMATS.get(E4M3.name if spelling == "float8" else spelling):
+        return found
+    raise ValueError(f"{argument} is {name!r}; use one of {', '.join(map(repr, FORMATS))}")
+
+
+def group_size(format: Format, depth: int) -> int:
+    """How many of a channel's `depth` weights share a scale."""
+    if format.is_affine and depth > 128:
+        return next((size for size in (128, 96, 64, 32) if depth % size == 0), depth)
+    return depth
+
+
+class Encoded(NamedTuple):
+    """A quantized matrix: `codes` is uint8 and two-dimensional, and the others have a row for each group."""
+
+    codes: Tensor
+    scale: Tensor
+    shift: Tensor | None
+
+
+class Layout(NamedTuple):
+    """Weight `e = channel * depth + k` is in byte `e % plane_size`, from bit `bits * (e // plane_size)` up.
+
+    So a byte holds weights of distant channels, and each plane of bits is a run of whole groups.
+    """
+
+    format: Format
+    channels: int
+    depth: int
+    group: int
+    plane_size: int
+
+    @classmethod
+    def of(cls, weight: Encoded, format: str, channels: int, depth: int) -> Layout:
+        return cls(FORMATS[format], channels, depth, channels * depth // weight.scale.numel(), weight.codes.numel())
+
+    @property
+    def has_whole_channels(self) -> bool:
+        """Whether no channel straddles two planes."""
+        return self.plane_size % self.depth == 0
+
+    @property
+    def plane_channels(self) -> int:
+        return self.plane_size // self.depth

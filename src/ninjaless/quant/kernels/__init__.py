@@ -1,0 +1,1 @@
+"""Kernels that read quanto's layout in place. `formats.Layout` describes it."""

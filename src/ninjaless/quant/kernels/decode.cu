@@ -1,0 +1,165 @@
+// y = x W' + bias for a few rows of x, where the time goes to reading W.
+//
+// A block owns STRIPS strips of 8 rows of bytes. Its warps share out the depth, and add up their sums at the end.
+// Weights go from memory to registers to the tensor cores, as the A operand of mma.m16n8k16; 8 rows of x are B.
+// A product may take its k in any order that A and B agree on, so a thread reads 16 adjacent bytes, as they are stored.
+//
+// Defined by the plan: the types Input, Scale and Bias; HAS_BIAS; the format's BITS, MANTISSA_BITS and UNIT; the
+// layer's DEPTH and GROUP; and the tiling's ROW_TILES, STRIPS, WARPS, STAGES and RESIDENT_BLOCKS.
+
+#include "halves.cuh"
+
+constexpr int kThreads = 32 * WARPS;
+constexpr int kPlanes = 8 / BITS;
+constexpr int kOctets = STRIPS * kPlanes;  // sets of 8 channels: one for each plane of each strip
+constexpr int kChannels = 8 * kOctets;
+constexpr int kGroups = DEPTH / GROUP;
+constexpr int kStep = 64;                       // of the depth: 4 threads read 16 bytes each
+constexpr int kRound = kStep * STAGES * WARPS;  // what the block has in flight
+constexpr bool kAffine = BITS < 8;
+static_assert(kOctets % 2 == 0 && kThreads % kChannels == 0 && GROUP % 16 == 0);
+
+struct alignas(8) Affine {
+  Pair scale, negated_shift;
+};
+
+// The weights whose codes are in bytes 0 and 2 of a word.
+__device__ Pair weights(unsigned word, int plane, Affine affine) {
+  if constexpr (kAffine) {
+    const Pair offset_codes = select(word >> BITS * plane, twice((1 << BITS) - 1), twice(Input::kUnitStep));
+    const Pair codes = subtract<Input>(offset_codes, twice(Input::kUnitStep));
+    return fma<Input>(codes, affine.scale, affine.negated_shift);
+  } else if constexpr (MANTISSA_BITS == 0) {  // the low seven bits, less 128 if the eighth is set
+    return subtract<Input>(select(word, twice(0x7f), twice(Input::kUnitStep)),
+                           select(word, twice(0x80), twice(Input::kUnitStep)));
+  } else {  // the same fields in a wider number; the exponent's bias is left at float16's
+    constexpr int kDistance = Input::kMantissaBits - MANTISSA_BITS;
+    const Pair moved = kDistance == 8 ? __byte_perm(word, 0, 0x2404) : sign_extended(word) << kDistance & twice(0x8000 | 0x7f << kDistance);
+    return Input::kBias == Half::kBias ? moved : multiply<Input>(moved, twice(power_of_two<Input>(Input::kBias - Half::kBias)));
+  }
+}
+
+// What a thread reads for one step.
+struct Stage {
+  uint4 codes[STRIPS], x[ROW_TILES][2];
+};
+
+__device__ unsigned word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
+    const Input* __restrict__ x, const unsigned char* __restrict__ codes, const Scale* __restrict__ scale,
+    const Scale* __restrict__ shift, const Bias* __restrict__ bias, Input* __restrict__ y,
+    int rows, int channels, int plane_channels) {
+  extern __shared__ Affine shared[];
+  auto affines = reinterpret_cast<Affine(*)[kGroups | 1]>(shared);  // both are padded against bank conflicts
+  auto partials = reinterpret_cast<float(*)[8 * ROW_TILES][kChannels + 4]>(shared);
+
+  const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+  auto byte_row = [&](int strip, int line) { return 8 * (STRIPS * int(blockIdx.x) + strip) + line; };
+  auto channel_of = [&](int local) {  // `channels` or more, if the block hangs over the edge
+    const int row = byte_row(local / 8 / kPlanes, local % 8);
+    return row < plane_channels ? row + local / 8 % kPlanes * plane_channels : channels;
+  };
+
+  // This thread's place in the depth, which moves on by a round at a time.
+  int k = kStep * STAGES * warp + 16 * quarter;
+  const Input* x_at = x + line * DEPTH + k;
+  const unsigned char* codes_at[STRIPS];
+#pragma unroll
+  for (int strip = 0; strip < STRIPS; ++strip)
+    codes_at[strip] = codes + size_t(min(byte_row(strip, line), plane_channels - 1)) * DEPTH + k;
+
+  auto fetch = [&](Stage& stage, int ahead) {
+    if (DEPTH % kRound != 0 && k + ahead >= DEPTH) {
+      stage = {};
+      return;
+    }
+#pragma unroll
+    for (int tile = 0; tile < ROW_TILES; ++tile)
+      load_if(8 * tile + line < rows, stage.x[tile], x_at + 8 * tile * DEPTH + ahead);
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) stage.codes[strip] = stream(codes_at[strip] + ahead);
+  };
+
+  // Loads return in order, so ask for the small things first, and use them only once the weights are on their way.
+  const int own_channel = channel_of(threadIdx.x % kChannels), readable = min(own_channel, channels - 1);
+  const Scale own_scale = kAffine ? Scale{} : scale[readable];
+  const Bias own_bias = HAS_BIAS ? bias[readable] : Bias{};
+  constexpr int kHeld = kAffine ? (kChannels * kGroups + kThreads - 1) / kThreads : 0;
+  Scale held[kHeld + 1][2];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const unsigned entry = i * kThreads + threadIdx.x;
+    const size_t at = size_t(min(channel_of(entry / kGroups), channels - 1)) * kGroups + entry % kGroups;
+    held[i][0] = scale[at], held[i][1] = shift[at];
+  }
+  Stage stages[STAGES] = {};
+#pragma unroll
+  for (int s = 0; s < STAGES; ++s) fetch(stages[s], kStep * s);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const unsigned entry = i * kThreads + threadIdx.x;
+    const float s = widen(held[i][0]), z = -widen(held[i][1]);
+    if (entry < kChannels * kGroups) affines[entry / kGroups][entry % kGroups] = {pair<Input>(s, s), pair<Input>(z, z)};
+  }
+  if (kAffine) __syncthreads();
+
+  float sums[kOctets / 2][ROW_TILES][4] = {};
+  auto accumulate = [&](const Stage& stage, int ahead) {
+    const int group = DEPTH % kRound == 0 ? unsigned(k + ahead) / GROUP : min(unsigned(k + ahead) / GROUP, kGroups - 1);
+    Affine affine[kOctets] = {};
+#pragma unroll
+    for (int o = 0; kAffine && o < kOctets; ++o) affine[o] = affines[8 * o + line][group];
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      Pair b[ROW_TILES][2];  // elements 0 and 2, then 1 and 3, like the weights
+#pragma unroll
+      for (int tile = 0; tile < ROW_TILES; ++tile) {
+        const uint4& eight = stage.x[tile][word / 2];
+        const unsigned front = word_of(eight, word % 2 * 2), back = word_of(eight, word % 2 * 2 + 1);
+        b[tile][0] = __byte_perm(front, back, 0x5410), b[tile][1] = __byte_perm(front, back, 0x7632);
+      }
+#pragma unroll
+      for (int t = 0; t < kOctets / 2; ++t) {
+        Pair a[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int octet = 2 * t + i % 2;
+          a[i] = weights(word_of(stage.codes[octet / kPlanes], word) >> 8 * (i / 2), octet % kPlanes, affine[octet]);
+        }
+#pragma unroll
+        for (int tile = 0; tile < ROW_TILES; ++tile) mma<Input>(sums[t][tile], a, b[tile]);
+      }
+    }
+  };
+#pragma unroll 1
+  for (int round = 1; round < (DEPTH + kRound - 1) / kRound; ++round) {
+#pragma unroll
+    for (int s = 0; s < STAGES; ++s) {
+      accumulate(stages[s], kStep * s);
+      fetch(stages[s], kStep * s + kRound);
+    }
+    k += kRound, x_at += kRound;
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) codes_at[strip] += kRound;
+  }
+#pragma unroll
+  for (int s = 0; s < STAGES; ++s)
+    if (DEPTH % kRound == 0 || k - 16 * quarter + kStep * s < DEPTH) accumulate(stages[s], kStep * s);
+
+  if (kAffine) __syncthreads();  // the partial sums take the scales' place
+#pragma unroll
+  for (int i = 0; i < 2 * kOctets * ROW_TILES; ++i) {
+    const int t = i / 4 / ROW_TILES, tile = i / 4 % ROW_TILES, row = 8 * tile + 2 * quarter + i % 2;
+    if (row < rows) partials[warp][row][16 * t + i % 4 / 2 * 8 + line] = sums[t][tile][i % 4];
+  }
+  __syncthreads();
+  const float factor = kAffine ? 1 : widen(own_scale) * UNIT;
+  for (int row = threadIdx.x / kChannels; row < rows && own_channel < channels; row += kThreads / kChannels) {
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < WARPS; ++w) sum += partials[w][row][threadIdx.x % kChannels];
+    // quanto writes NaN codes for a row of zeros.
+    y[size_t(row) * channels + own_channel].bits = pair<Input>((factor == 0 ? 0 : sum * factor) + widen(own_bias), 0);
+  }
+}

@@ -1,0 +1,90 @@
+// The instructions that decode.cu needs, for both 16-bit floats. NVRTC comes with no headers that we may count on.
+
+using Pair = unsigned;  // two 16-bit numbers
+
+// kUnitStep is the number from which the last place counts ones: or-ing a small integer into it adds that integer.
+struct Half {
+  static constexpr int kMantissaBits = 10, kBias = 15, kUnitStep = 0x6400;
+  unsigned short bits;
+};
+struct BFloat {
+  static constexpr int kMantissaBits = 7, kBias = 127, kUnitStep = 0x4300;
+  unsigned short bits;
+};
+
+__device__ constexpr Pair twice(unsigned bits) { return bits * 0x10001; }
+
+template <class T>
+__device__ constexpr unsigned power_of_two(int exponent) { return (T::kBias + exponent) << T::kMantissaBits; }
+
+__device__ float widen(float value) { return value; }
+__device__ float widen(BFloat value) { return __uint_as_float(unsigned(value.bits) << 16); }
+__device__ float widen(Half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+template <class T>
+__device__ Pair pair(float low, float high) {
+  Pair both;
+  if constexpr (T::kBias == Half::kBias) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+
+// (word & mask) | rest, in one instruction.
+__device__ unsigned select(unsigned word, unsigned mask, unsigned rest) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(rest));
+  return result;
+}
+
+// Bytes 0 and 2, as two signed 16-bit integers.
+__device__ Pair sign_extended(unsigned word) {
+  Pair both;
+  asm("prmt.b32 %0, %1, 0, 0xa280;" : "=r"(both) : "r"(word));
+  return both;
+}
+
+template <class T>
+__device__ Pair fma(Pair a, Pair b, Pair c) {
+  Pair result;
+  if constexpr (T::kBias == Half::kBias) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// sm_80 has no other arithmetic on bfloat16.
+template <class T>
+__device__ Pair subtract(Pair a, Pair b) { return fma<T>(b, twice(0x8000 | power_of_two<T>(0)), a); }
+template <class T>
+__device__ Pair multiply(Pair a, Pair b) { return fma<T>(a, b, twice(0x8000)); }
+
+template <class T>
+__device__ void mma(float (&c)[4], const Pair (&a)[4], const Pair (&b)[2]) {
+#define MMA(type)                                                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (T::kBias == Half::kBias) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+// 16 bytes that are read once, and should not push x out of the cache.
+__device__ uint4 stream(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+  return v;
+}
+
+// 32 bytes, with no branch. Like `stream` it is volatile, to stay where it is written: well ahead of its use.
+__device__ void load_if(bool wanted, uint4 (&into)[2], const void* address) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+                 : "+r"(into[i].x), "+r"(into[i].y), "+r"(into[i].z), "+r"(into[i].w)
+                 : "l"((const uint4*)address + i), "r"(int(wanted)));
+}

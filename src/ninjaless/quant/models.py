@@ -1,0 +1,120 @@
+"""Turning a model's layers into quantized ones and back. A layer stays the same object, and keeps its hooks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+
+from ninjaless.quant import encoding
+from ninjaless.quant.checks import FLOATS
+from ninjaless.quant.formats import Encoded, Format, format_named
+from ninjaless.quant.nn import QuantizedConv2d, QuantizedLayer, QuantizedLinear
+from ninjaless.quant.progress import with_progress
+
+Patterns = str | Iterable[str] | None
+QUANTIZED_CLASSES: dict[Any, Any] = {torch.nn.Linear: QuantizedLinear, torch.nn.Conv2d: QuantizedConv2d}
+CALIBRATED_SCALES = ("input_scale", "output_scale")
+
+
+def quantize(
+    model: Module,
+    weights: str = "int4",
+    activations: str | None = None,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+) -> None:
+    """Quantize every `Linear` and `Conv2d` in place, on whichever device it is. Quantized layers are left as they are.
+
+    weights: "int2", "int4", "int8", "float8_e4m3fn" (or "float8") or "float8_e5m2".
+    activations: "float8" lets linear layers round inputs of more than 128 rows, each row to its own scale.
+    include, exclude: glob patterns for the layers' dotted names. `exclude` wins.
+    """
+    check_model(model)
+    format = format_named(weights, "weights")
+    if activations not in (None, "float8"):
+        raise ValueError(
+            f"activations is {activations!r}; use 'float8' or None. Calibrate static scales with optimum-quanto."
+        )
+    wanted, unwanted = _patterns(["*"] if include is None else include, "include"), _patterns(exclude, "exclude")
+    layers: dict[str, Any] = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, tuple(QUANTIZED_CLASSES)) and _matches(name, wanted) and not _matches(name, unwanted)
+    }
+    if include is not None and not layers:
+        raise ValueError(
+            f"include is {include!r}, which leaves no Linear or Conv2d; see model.named_modules() for names"
+        )
+    layers = {name: layer for name, layer in layers.items() if not isinstance(layer, QuantizedLayer)}
+    for name, layer in layers.items():
+        if obstacle := obstacle_to_quantizing(layer):
+            raise ValueError(f"layer {name!r} {obstacle}, or leave it out with exclude={name!r}")
+    for layer in with_progress(list(layers.values()), "Quantizing"):
+        convert(layer, encoding.encode(layer.weight.detach(), format), format, activations == "float8")
+
+
+def dequantize(model: Module) -> None:
+    """Turn every quantized layer back into a float one, in place, with the weights that its codes stand for."""
+    check_model(model)
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantizedLayer)]
+    for layer in with_progress(layers, "Dequantizing"):
+        weight, layer.__class__ = layer.dequantized(), layer.float_class  # type: ignore[assignment]
+        for name in (*Encoded._fields, *CALIBRATED_SCALES, *QuantizedLayer.__annotations__):
+            if hasattr(layer, name):
+                delattr(layer, name)
+        layer.weight = Parameter(weight)  # type: ignore[misc]
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module, such as a pipeline's .transformer")
+
+
+def obstacle_to_quantizing(layer: Module) -> str | None:
+    weight = layer._parameters.get("weight")
+    if weight is None:
+        return "computes its weight, as under weight_norm; remove that parametrization"
+    if type(weight) is not Parameter:
+        return f"has a weight of class {type(weight).__name__}; quantize before sharding or other conversions"
+    if weight.dtype not in FLOATS or not weight.numel():
+        return f"has a weight of {weight.dtype} and shape {tuple(weight.shape)}; give it float weights"
+    if weight.is_meta and hasattr(layer, "_hf_hook"):
+        return "is offloaded; quantize before offloading"
+    return None
+
+
+def convert(layer: Any, weight: Encoded, format: Format, rounds_to_float8: bool) -> None:
+    """Make a layer, float or quantized, hold this weight."""
+    if not isinstance(layer, QuantizedLayer):
+        layer.weight_shape, layer.float_class = tuple(layer.weight.shape), type(layer)
+        del layer.weight
+        layer.__class__ = _quantized_class(layer.float_class)
+    layer.format, layer.calibrated_format = format.name, None
+    layer.rounds_to_float8 = rounds_to_float8 and isinstance(layer, QuantizedLinear)
+    for name, tensor in weight._asdict().items():
+        layer.register_parameter(name, None if tensor is None else Parameter(tensor, requires_grad=False))
+
+
+@functools.cache
+def _quantized_class(float_class: Any) -> Any:
+    base, quantized = next(pair for pair in QUANTIZED_CLASSES.items() if issubclass(float_class, pair[0]))
+    if float_class.__module__.startswith("torch.") and float_class.forward is base.forward:
+        return quantized
+    return type(f"Quantized{float_class.__name__}", (float_class, quantized), {})  # its own forward still runs
+
+
+def _patterns(given: Patterns, argument: str) -> list[str]:
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if given is not None and not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"{argument} is {given!r}; give a glob pattern such as '*.attn.*', or a list of them")
+    return [pattern for pattern in patterns if pattern is not None]
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,95 @@
+"""The layers that `quantize` and `load` leave in a model. They hold plain tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ninjaless.quant import encoding, ops, torch_path, weight_view
+from ninjaless.quant.formats import FORMATS, Encoded, Layout
+
+__all__ = ["QuantizedConv2d", "QuantizedLinear"]
+
+
+class QuantizedLayer(torch.nn.Module):
+    """The fields of `Encoded` are frozen parameters, so that whatever moves or shards parameters takes them along."""
+
+    codes: Parameter
+    scale: Parameter
+    shift: Parameter | None
+    format: str
+    weight_shape: tuple[int, ...]
+    float_class: type[torch.nn.Module]
+    rounds_to_float8: bool
+    calibrated_format: str | None  # with one, it has quanto's `input_scale` and `output_scale` as buffers
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError(f"make a float layer, and turn it into a {type(self).__name__} with ninjaless.quant.quantize")
+
+    @property
+    def weight(self) -> Tensor:
+        # A compiler drops the dequantizing if only the dtype is read.
+        return self.dequantized() if torch.compiler.is_compiling() else weight_view.WeightView(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            weight_view.refuse_writing()
+        super().__setattr__(name, value)
+
+    @property
+    def encoded(self) -> Encoded:
+        return Encoded(self.codes, self.scale, self.shift)
+
+    @property
+    def matrix(self) -> tuple[str, int, int]:
+        return self.format, self.weight_shape[0], math.prod(self.weight_shape[1:])
+
+    def dequantized(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A float copy of the weight."""
+        return ops.dequantize(self.encoded, *self.matrix, dtype or self.scale.dtype).view(self.weight_shape)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, weights={self.format}" + ", activations=float8" * self.rounds_to_float8
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        may_narrow = type(self.scale) is Parameter and self.scale.dtype != torch.float16
+        if may_narrow and fn(self.scale.new_empty(0)).dtype == torch.float16:
+            self.codes.data, self.scale.data, _ = encoding.fit_for_float16(self.encoded, FORMATS[self.format])
+        return super()._apply(fn, recurse)
+
+
+class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc, override]
+    """It computes in its input's dtype."""
+
+    input_scale: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.multiply(input, self.bias)
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.calibrated_format:
+            steps = x.detach() / self.input_scale
+            on_grid = encoding.rounded(steps, FORMATS[self.calibrated_format]) * self.input_scale
+            x = on_grid.to(x.dtype) + (x - x.detach())  # the gradient passes straight through
+        own = self._parameters  # `Module.__getattr__` would take longer than a small kernel runs
+        weight = own["codes"], own["scale"], own["shift"]
+        return ops.linear(x, weight, bias, self.format, self.out_features, self.in_features, self.rounds_to_float8)
+
+
+class QuantizedConv2d(QuantizedLayer, torch.nn.Conv2d):  # type: ignore[misc, override]
+    """It dequantizes for the moment, and calls PyTorch's convolution. It computes in its input's dtype."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(input.dtype)
+        if input.is_cuda or self.groups > 1:
+            return self._conv_forward(input, self.dequantized(input.dtype), bias)
+        layout, results = Layout.of(self.encoded, *self.matrix), []
+        for part in torch_path.slices(layout.channels, layout.depth, input.device):
+            weight = torch_path.dequantize(self.encoded, layout, part).view(-1, *self.weight_shape[1:])
+            results.append(self._conv_forward(input, weight.to(input.dtype), None if bias is None else bias[part]))
+        return results[0] if len(results) == 1 else torch.cat(results, -3)

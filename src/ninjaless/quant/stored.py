@@ -1,0 +1,57 @@
+"""One layer's weight as quanto's state dict has it, and back. Keys here have no prefix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ninjaless.quant.checks import FLOATS
+from ninjaless.quant.formats import Encoded, Format
+
+
+def keys_of(format: Format) -> tuple[str, ...]:
+    """In the order of `Encoded`'s fields."""
+    return (
+        ("weight._data._data", "weight._scale", "weight._shift")
+        if format.is_affine
+        else ("weight._data", "weight._scale")
+    )
+
+
+def to_stored(weight: Encoded, format: Format, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    codes, *others = (tensor.detach() for tensor in weight if tensor is not None)
+    if codes.shape[1] == math.prod(shape[1:]):  # with no groups, the tensors keep the weight's axes
+        by_channel = (-1, *[1] * (len(shape) - 1)) if shape[0] > 1 else shape if format.is_affine else ()
+        codes = codes.view(-1, *shape[1:])
+        others = [tensor.view(by_channel if tensor.numel() > 1 else ()) for tensor in others]
+    return dict(zip(keys_of(format), (codes.view(format.dtype), *others), strict=True))
+
+
+def from_stored(tensors: Mapping[str, Tensor], format: Format, shape: tuple[int, ...]) -> Encoded:
+    """Raises ValueError, with the end of a sentence about the layer, if the tensors do not fit."""
+    codes, scale, *rest = (tensors[key] for key in keys_of(format))
+    shift = rest[0] if rest else None
+    channels, depth = shape[0], math.prod(shape[1:])
+    if codes.dtype != format.dtype or scale.dtype not in FLOATS:
+        raise ValueError(f"is {format.name} in the map, but has codes of {codes.dtype} and scales of {scale.dtype}")
+    is_grouped = format.is_affine and codes.ndim == 2 and 0 < codes.shape[1] < depth and depth % codes.shape[1] == 0
+    group = codes.shape[1] if is_grouped else depth
+    count = channels * depth // group
+    grouped = (count, group) if is_grouped else shape
+    # quanto's scales for a lone group run along it instead.
+    scale_shapes = [
+        (count, *[1] * (len(grouped) - 1)),
+        *([(), grouped, (*[1] * (len(shape) - 1), shape[-1])] * (count == 1)),
+    ]
+    fits = codes.shape == (-(-count // format.planes), *grouped[1:]) and scale.shape in scale_shapes
+    if not fits or (shift is not None and shift.shape != scale.shape):
+        found = ", ".join(f"{key} {tuple(tensors[key].shape)}" for key in keys_of(format))
+        raise ValueError(f"has a weight of shape {shape}, which as {format.name} does not fit the checkpoint's {found}")
+    if shift is None:
+        return Encoded(codes.view(torch.uint8).view(-1, group), scale.reshape(-1, 1), None)
+    shift = shift.to(scale.dtype) if shift.is_floating_point() else shift * scale  # an integer is a zero point
+    scale, shift = (t.expand(grouped) if t.numel() > count else t for t in (scale, shift))
+    return Encoded(codes.view(-1, group), scale.reshape(-1, 1), shift.reshape(-1, 1))

@@ -1,0 +1,293 @@
+"""What users do with optimum-quanto. Whoever imports this has applied the patch or not."""
+
+import copy
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from optimum import quanto
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import ninjaless
+from ninjaless import quant
+from tests.accuracy import worst_row_error
+from tests.quant.test_checkpoints import CASES, DTYPES, GOLDEN, bits, network
+
+torch.manual_seed(0)
+
+
+def frozen(model, weights, **options):
+    quanto.quantize(model, weights=weights, **options)
+    quanto.freeze(model)
+    return model
+
+
+def as_floats(quantized, model):
+    """`model` with the weights that `quantized` stands for."""
+    for name, layer in quantized.named_modules():
+        if isinstance(layer, quanto.QModuleMixin) and layer.weight_qtype:
+            model.get_submodule(name).weight = nn.Parameter(
+                layer.weight.dequantize().detach().to(model.get_submodule(name).weight)
+            )
+    return model
+
+
+def assert_near(actual, expected, tolerance):
+    error = worst_row_error(actual.detach().cpu().flatten(1), expected.detach().cpu().double().flatten(1))
+    assert error < tolerance, error
+
+
+def assert_runs_on_ours(layer, device, dtype):
+    path = ninjaless.which_path(layer, torch.zeros(1, layer.in_features, dtype=dtype, device=device)).path
+    assert (path == "torch") == (device == "cpu"), path
+
+
+def golden_cases(device):
+    x = load_file(GOLDEN / "input.safetensors")["x"]
+    for case in CASES:
+        dtype, layers = DTYPES[case[-4:]], json.loads((GOLDEN / case / "quantization_map.json").read_text())
+        model = network(dtype=dtype)
+        quanto.requantize(model, load_file(GOLDEN / case / "model.safetensors"), layers, torch.device(device))
+        with torch.inference_mode():
+            out = model(x.to(device, dtype))
+        expected = load_file(GOLDEN / case / "output.safetensors")["y_reloaded"]
+        assert_near(out.dequantize() if "act" in case else out, expected, max(torch.finfo(dtype).eps, 1e-6))
+        assert bits(model.state_dict()) == bits(load_file(GOLDEN / case / "model.safetensors"))
+        assert_runs_on_ours(model[0], device, dtype)
+
+
+def layers(device):
+    for weights in ("qfloat8", "qint4"):
+        for make, shape in [
+            (lambda: nn.Linear(256, 256), (3, 256)),
+            (lambda: nn.Linear(256, 7), (3, 256)),
+            (lambda: nn.Linear(64, 1), (3, 64)),
+            (lambda: nn.Conv2d(32, 8, 3), (2, 32, 5, 5)),
+        ]:
+            dense, x = nn.Sequential(make()).bfloat16(), torch.randn(shape).bfloat16()
+            nn.init.ones_(dense[0].bias)
+            model = frozen(copy.deepcopy(dense), weights).to(device)
+            with torch.no_grad():
+                assert_near(model(x.to(device)), as_floats(model, dense.float())(x.float()), 0.01)
+
+    dense = nn.Sequential(nn.Linear(128, 8, bias=False)).half()
+    dense[0].weight.data.uniform_(-1e-3, 1e-3)[0] = 0
+    model, x = frozen(copy.deepcopy(dense), "qfloat8_e5m2"), torch.randn(2, 128).half()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(device)
+    assert_near(model(x.to(device)), dense(x), 0.1)
+
+    model, x = frozen(network(), "qint4").to(device), torch.randn(4, 256, device=device)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+def training(device):
+    dense, x = network().to(device), torch.randn(4, 256, device=device)
+    model = copy.deepcopy(dense)
+    quanto.quantize(model, weights="qint4")
+    floats = as_floats(frozen(copy.deepcopy(dense), "qint4"), dense)
+    for each in (model, floats):
+        each(x).square().sum().backward()
+    for ours, expected in zip(model.parameters(), floats.parameters(), strict=True):
+        assert_near(ours.grad[None], expected.grad[None], 1e-4)
+
+    import peft
+
+    adapted = peft.get_peft_model(
+        frozen(network(), "qint4").to(device), peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    )
+    adapted(x).sum().backward()
+    assert all(p.grad.abs().sum() > 0 for p in adapted.parameters() if p.requires_grad)
+    for safe_merge in (False, True):
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            adapted.merge_and_unload(safe_merge=safe_merge)
+
+
+def t5(device):
+    import transformers
+
+    config = transformers.T5Config(
+        vocab_size=500, d_ff=1024, num_layers=2, num_heads=6, feed_forward_proj="gated-gelu", tie_word_embeddings=False
+    )
+    dense, tokens = transformers.T5ForConditionalGeneration(config).eval().bfloat16(), torch.randint(500, (2, 12))
+    model = frozen(copy.deepcopy(dense), "qfloat8").to(device)
+    with torch.no_grad():
+        out = model(tokens.to(device), decoder_input_ids=tokens[:, :3].to(device)).logits
+        assert_near(out, as_floats(model, dense.float())(tokens, decoder_input_ids=tokens[:, :3]).logits, 0.02)
+    assert_runs_on_ours(model.lm_head, device, torch.bfloat16)
+
+
+def small_llama():
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=200,
+        hidden_size=192,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def llama_with_a_quantized_cache(device):
+    import tempfile
+
+    import transformers
+
+    dense, tokens = small_llama(), torch.randint(3, 200, (1, 20), device=device)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        dense.save_pretrained(folder)
+        settings = transformers.QuantoConfig("int4")
+        model = transformers.LlamaForCausalLM.from_pretrained(folder, quantization_config=settings, device_map=device)
+    assert_runs_on_ours(model.model.layers[0].mlp.up_proj, device, torch.float32)
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    cache = {"cache_implementation": "quantized", "cache_config": {"backend": "quanto", "nbits": 4}}
+    ours, expected = (
+        model.generate(tokens, **options, **cache),
+        as_floats(model, dense.to(device)).generate(tokens, **options),
+    )
+    assert_near(ours.logits[0], expected.logits[0], 1e-4)
+    assert_near(ours.logits[1], expected.logits[1], 0.05)
+
+
+def small_flux():
+    import diffusers
+
+    sizes = {
+        "attention_head_dim": 64,
+        "num_attention_heads": 2,
+        "joint_attention_dim": 128,
+        "pooled_projection_dim": 32,
+    }
+    return diffusers.FluxTransformer2DModel(
+        1, 4, num_layers=1, num_single_layers=1, axes_dims_rope=[16, 24, 24], **sizes
+    ).eval()
+
+
+def run_flux(model, device="cpu", dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (1, 300, 4), (1, 20, 128), (1, 32), (1,), (300, 3), (20, 3)
+    inputs = [torch.rand(shape, generator=generator).bfloat16().to(device, dtype) for shape in shapes]
+    inputs[3].fill_(0.5)
+    with torch.no_grad():
+        return model(*inputs).sample
+
+
+def flux(device, folder):
+    import diffusers
+
+    dense = small_flux().bfloat16()
+    model = frozen(copy.deepcopy(dense), "qfloat8").to(device)
+    assert_near(run_flux(model, device, torch.bfloat16), run_flux(as_floats(model, dense.float())), 0.02)
+
+    dense.save_pretrained(Path(folder, "float"))
+    for weights in ("int4", "float8"):
+        model = type(dense).from_pretrained(Path(folder, "float"), quantization_config=diffusers.QuantoConfig(weights))
+        model.save_pretrained(Path(folder, weights))
+        expected = run_flux(model.to(device), device)
+        assert torch.equal(run_flux(type(dense).from_pretrained(Path(folder, weights)).to(device), device), expected)
+        with torch.device("meta"):
+            ours = small_flux()
+        quant.load(ours, Path(folder, weights), device=device)
+        assert torch.equal(run_flux(ours, device), expected)
+
+
+def without_its_extension():
+    """It would take minutes to compile this one function."""
+    quanto.get_extension("quanto_cpp")._lib = SimpleNamespace(unpack=_planes)
+
+
+def _planes(packed, width):
+    return torch.cat([packed // 2**bit % 2**width for bit in range(0, 8, width)])
+
+
+def exchange_layers(folder):
+    def make():
+        layers = (
+            nn.Conv2d(32, 6, 3),
+            nn.Conv2d(6, 5, 2),
+            nn.Conv2d(5, 1, 2),
+            nn.Flatten(),
+            nn.LayerNorm(16),
+            nn.Linear(16, 160),
+            nn.Linear(160, 7),
+            nn.Linear(7, 1),
+        )
+        return nn.Sequential(*layers)
+
+    folder, x = Path(folder, "layers"), torch.randn(3, 32, 8, 8)
+    for weights in quanto.qtypes:
+        ours = make()
+        theirs = copy.deepcopy(ours)
+        quant.quantize(ours, weights)
+        quant.save(ours, folder)
+        reloaded, saved = make(), load_file(folder / "model.safetensors")
+        quanto.requantize(reloaded, dict(saved), json.loads((folder / "quantization_map.json").read_text()))
+        assert_near(reloaded(x), ours(x), 1e-5)
+
+        quanto.quantize(theirs, weights=weights)
+        (folder / "quanto_qmap.json").write_text(json.dumps(quanto.quantization_map(theirs)))
+        for same in (ours, theirs):  # saved before `freeze`, then after it
+            save_file(theirs.state_dict(), folder / "model.safetensors")
+            quant.load(loaded := make(), folder)
+            assert_near(loaded(x), same(x), 1e-5)
+            quanto.freeze(theirs)
+        expected = bits(theirs.state_dict())
+        different = [key for key, value in bits(saved).items() if value != expected[key]]
+        assert all(key.startswith("2.") for key in different), (
+            different
+        )  # a lone group of a convolution is kept exactly
+
+    class WithZeroPoint(quanto.MaxOptimizer):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs, zeropoint=True)
+
+    x = torch.randn(3, 256)
+    for options in ({"weights": "qint4", "optimizer": WithZeroPoint()}, {"weights": "qint8", "activations": "qfloat8"}):
+        theirs = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 64))
+        loaded = copy.deepcopy(theirs)
+        quanto.quantize(theirs, **options)
+        with quanto.Calibration(streamline=False), torch.no_grad():
+            theirs(x)
+        quanto.freeze(theirs)
+        theirs[1].disable_output_quantization()
+        save_file({key: tensor.clone() for key, tensor in theirs.state_dict().items()}, folder / "model.safetensors")
+        (folder / "quanto_qmap.json").write_text(json.dumps(quanto.quantization_map(theirs)))
+        quant.load(loaded, folder)
+        assert_near(loaded(x), theirs(x), 1e-5)
+    quant.save(loaded, folder)
+    assert bits(load_file(folder / "model.safetensors")) == bits(theirs.state_dict())
+    assert json.loads((folder / "quanto_qmap.json").read_text()) == quanto.quantization_map(theirs)
+
+
+def exchange_wrappers(folder):
+    import accelerate
+    import diffusers
+
+    class QuantizedFlux(quanto.QuantizedDiffusersModel):
+        base_class = diffusers.FluxTransformer2DModel
+
+    tokens = torch.randint(200, (1, 9))
+    cases = [
+        (small_llama, quanto.QuantizedModelForCausalLM, lambda model: model(tokens).logits, exclude)
+        for exclude in (None, "lm_head")
+    ] + [(small_flux, QuantizedFlux, lambda model: run_flux(model.forward), None)]
+    for number, (make, wrapper, run, exclude) in enumerate(cases):
+        for shard_bytes in (None, 100_000):
+            ours, place = make(), Path(folder, f"{number}-{shard_bytes}")
+            theirs = wrapper.quantize(copy.deepcopy(ours), weights="qint4", exclude=exclude)
+            quant.quantize(ours, "int4", exclude=exclude)
+            quant.save(ours, place / "ours", max_shard_bytes=shard_bytes)
+            assert_near(run(wrapper.from_pretrained(str(place / "ours"))), run(ours), 1e-5)
+
+            theirs.save_pretrained(place / "theirs")
+            with accelerate.init_empty_weights():
+                loaded = make()
+            quant.load(loaded, place / "theirs")
+            assert torch.equal(run(loaded), run(ours))

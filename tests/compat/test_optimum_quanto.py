@@ -1,0 +1,46 @@
+"""Real optimum-quanto. The patch cannot be undone, so each program here has a process of its own, with no PATH."""
+
+import importlib.metadata
+
+import pytest
+
+import ninjaless.compat
+from tests.processes import run_python
+
+try:
+    importlib.metadata.version("optimum-quanto")
+except importlib.metadata.PackageNotFoundError:
+    pytest.skip("needs optimum-quanto", allow_module_level=True)
+
+
+def run(call, patched=True):
+    enable = "import ninjaless.compat; ninjaless.compat.enable('optimum-quanto')\n" * patched
+    code = f"{enable}from tests.compat.quanto_programs import *\n{call}\nprint('done')"
+    assert run_python(code, PATH="", CC=None, CXX=None).endswith("done")
+
+
+def test_layers_under_the_patch(device):
+    run(f"golden_cases({device!r}); layers({device!r}); training({device!r})")
+
+
+def test_transformers_under_the_patch(device):
+    run(f"t5({device!r}); llama_with_a_quantized_cache({device!r})")
+
+
+def test_diffusers_under_the_patch(device, tmp_path):
+    pytest.importorskip("diffusers")
+    run(f"flux({device!r}, {str(tmp_path)!r})")
+
+
+def test_unpatched_quanto_and_ninjaless_read_each_others_checkpoints(tmp_path):
+    pytest.importorskip("diffusers")
+    run(
+        f"without_its_extension(); exchange_layers({str(tmp_path)!r}); exchange_wrappers({str(tmp_path)!r})",
+        patched=False,
+    )
+
+
+def test_another_version_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.2.4")
+    with pytest.raises(ValueError, match=r"0\.2\.4 is installed; run: pip install optimum-quanto==0\.2\.7"):
+        ninjaless.compat.enable("optimum-quanto")

@@ -1,0 +1,131 @@
+"""The kernels' numerics."""
+
+import threading
+
+import pytest
+import torch
+
+import ninjaless
+from ninjaless.quant.formats import FORMATS
+from tests.quant.problems import (
+    HALVES,
+    Problem,
+    assert_right,
+    check,
+    check_float8,
+    exact_weight,
+    layer_of,
+    random_problem,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_decode_kernel(seed):
+    problem = random_problem(
+        seed, (1, 3, 8, 9, 16), HALVES, (256, 1152, 2048, 576, 320, 160, 48, 1040, 4096), (4, 100, 264, 13000)
+    )
+    with ninjaless.force_path("cuda"), torch.no_grad():
+        layer = layer_of(problem, "cuda")
+        layer(torch.zeros(problem.rows, problem.depth, dtype=problem.dtype, device="cuda"))
+    check(problem, "cuda")
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_triton_kernels(seed):
+    problem = random_problem(seed, (1, 17, 33, 128, 200, 600), (*HALVES, torch.float32))
+    with ninjaless.force_path("triton"):
+        layer = layer_of(problem, "cuda")
+        assert torch.equal(layer.dequantized(), exact_weight(layer, problem.dtype))
+        check(problem, "cuda")
+
+
+@pytest.mark.parametrize("format", ["int2", "int4", "int8", "float8_e4m3fn"])
+def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
+    layer = layer_of(Problem(format, 0, 8192, 8192), "cuda")
+    for rows, path in ((1, "cuda"), (16, "cuda"), (32, "triton"), (128, "triton"), (1024, "triton")):
+        x = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda")
+        assert ninjaless.which_path(layer, x).path == path
+        assert_right(layer, x)
+        results = [layer(x)]
+        torch.cuda.synchronize()
+
+        def again(x=x, results=results):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                results.extend(layer(x) for _ in range(10))
+
+        threads = [threading.Thread(target=again) for _ in range(2)]
+        for step in ("start", "join"):
+            for thread in threads:
+                getattr(thread, step)()
+        torch.cuda.synchronize()
+        assert [torch.equal(results[0], result) for result in results] == [True] * 21
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem("float8_e4m3fn", 2100, 3072, 8192),
+        Problem("float8_e4m3fn", 130, 100, 131, torch.float32, bias=False),
+        Problem("float8_e5m2", 300, 264, 1040, torch.float16),
+        Problem("int4", 300, 264, 576),
+        Problem("int8", 300, 264, 256),
+    ],
+    ids=str,
+)
+def test_float8_activations(problem):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs float8 tensor cores")
+    check_float8(problem, "cuda")
+
+
+@pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if format.bits == 8])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_byte(format, dtype):
+    layer = layer_of(Problem(format, 0, 16, 16, dtype, bias=False), "cuda")
+    codes = torch.arange(256, dtype=torch.uint8, device="cuda").view(16, 16)
+    layer.codes.copy_(codes * codes.view(FORMATS[format].dtype).float().isfinite())
+    layer.scale.fill_(1)
+    for path in ("cuda", "triton"):
+        with ninjaless.force_path(path):
+            assert torch.equal(layer(torch.eye(16, dtype=dtype, device="cuda")).T, exact_weight(layer, dtype))
+
+
+@pytest.mark.parametrize("rows", [2, 40, 400])
+def test_misaligned_tensors(rows):
+    layer = layer_of(Problem("int4", 0, 64, 256), "cuda")
+
+    def moved(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    x = moved(torch.randn(rows, 256, dtype=torch.bfloat16, device="cuda"))
+    for parameter in (layer.bias, layer.scale, layer.shift, layer.codes):
+        parameter.data = moved(parameter.data)
+        assert_right(layer, x)
+
+
+@pytest.mark.xdist_group("large")
+def test_more_than_two_billion_weights():
+    layer = layer_of(Problem("int8", 0, 2**18 + 64, 8192, bias=False), "meta").to_empty(device="cuda")
+    layer.codes.random_(256)
+    layer.scale.fill_(2**-10)
+    last = layer.codes[-64:].view(torch.int8).double() / 2**10
+    for rows, float8 in ((1, False), (32, False), (300, False), (300, True)):
+        x, layer.rounds_to_float8 = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda"), float8
+        exact = x.double() @ last.T
+        assert torch.dist(layer(x)[:, -64:].double(), exact) < (0.05 if float8 else 0.004) * exact.norm()
+
+
+@pytest.mark.parametrize("rows", [1, 64, 600])
+def test_cuda_graphs_and_memory(rows):
+    layer = layer_of(Problem("int4", 0, 4096, 4096, activations="float8"), "cuda").requires_grad_(False)
+    x, graph = torch.zeros(rows, 4096, dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
+    before = torch.cuda.memory_allocated()
+    layer(x)
+    assert torch.cuda.memory_allocated() == before
+    with torch.cuda.graph(graph):
+        out = layer(x)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, layer(x))
