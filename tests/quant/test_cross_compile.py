@@ -24,7 +24,7 @@ def test_decode(arch, needs_nvrtc):
     for index, format in enumerate(FORMATS):
         depth = (8192, 576, 14336)[(index + arch) % 3]
         (launch,) = launches_of(
-            arch, decode.prepare, Problem(format, (1, 16)[index // 2 % 2], 8192, depth, HALVES[(index + arch // 2) % 2])
+            arch, decode.prepare, Problem(format, (1, 16, 32)[(index // 2 + index) % 3], 8192, depth, HALVES[(index + arch // 2) % 2])
         )
         cubin = launch.compile(arch)
         assert cubin.shared_memory <= KNOWN_GPUS[arch].shared_memory
@@ -37,6 +37,8 @@ def test_decode(arch, needs_nvrtc):
     [
         Problem("int4", 128, 8192, 8192),
         Problem("float8_e4m3fn", 128, 4096, 4096),
+        Problem("int8", 256, 4096, 4096),
+        Problem("int4", 64, 4096, 4096, torch.float16),
         Problem("int2", 20, 576, 576, torch.float16),
         Problem("int8", 64, 1000, 1000, torch.float32),
         Problem("float8_e5m2", 4096, 3072, 3072, torch.float16),

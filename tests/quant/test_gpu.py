@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(36))
 def test_decode_kernel(seed):
     problem = random_problem(
-        seed, (1, 3, 8, 9, 16), HALVES, (256, 1152, 2048, 576, 320, 160, 48, 1040, 4096), (4, 100, 264, 13000)
+        seed, (1, 3, 8, 9, 16, 17, 32), HALVES, (256, 1152, 2048, 576, 320, 160, 48, 1040, 4096), (4, 100, 264, 13000)
     )
     with ninjaless.force_path("cuda"), torch.no_grad():
         layer = layer_of(problem, "cuda")
@@ -44,7 +44,7 @@ def test_triton_kernels(seed):
 @pytest.mark.parametrize("format", ["int2", "int4", "int8", "float8_e4m3fn"])
 def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
     layer = layer_of(Problem(format, 0, 8192, 8192), "cuda")
-    for rows, path in ((1, "cuda"), (16, "cuda"), (32, "triton"), (128, "triton"), (1024, "triton")):
+    for rows, path in ((1, "cuda"), (16, "cuda"), (32, "cuda"), (64, "triton"), (128, "triton"), (256, "triton"), (1024, "triton")):
         x = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda")
         assert ninjaless.which_path(layer, x).path == path
         assert_right(layer, x)
@@ -111,7 +111,7 @@ def test_more_than_two_billion_weights():
     layer.codes.random_(256)
     layer.scale.fill_(2**-10)
     last = layer.codes[-64:].view(torch.int8).double() / 2**10
-    for rows, float8 in ((1, False), (32, False), (300, False), (300, True)):
+    for rows, float8 in ((1, False), (40, False), (300, False), (300, True)):
         x, layer.rounds_to_float8 = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda"), float8
         exact = x.double() @ last.T
         assert torch.dist(layer(x)[:, -64:].double(), exact) < (0.05 if float8 else 0.004) * exact.norm()

@@ -13,7 +13,6 @@ _SAMPLE_MILLISECONDS = 300
 _LONG_MILLISECONDS = 1000  # one run of this length is its own average
 _LARGEST_COPY = 2**33  # bytes; a longer one runs at the same rate
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
-_REPLAYS = 7
 
 
 def default_device() -> torch.device:
@@ -40,8 +39,7 @@ def replayed(function: Callable[[], object], device: torch.device, calls: int) -
     with torch.cuda.graph(graph):
         for _ in range(calls):
             function()
-    graph.replay()
-    return statistics.median(_event_times(graph.replay, _REPLAYS)) / calls
+    return milliseconds(graph.replay, device) / calls
 
 
 def once(function: Callable[[], object], device: torch.device) -> float:

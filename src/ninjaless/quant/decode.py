@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ninjaless.quant import tiling
 from ninjaless.quant.formats import Encoded, Layout
-from ninjaless.runtime.arguments import VECTOR_BYTES, Pointer
+from ninjaless.runtime.arguments import VECTOR_BYTES, Pointer, ceil_div
 from ninjaless.runtime.cuda_compiler import CudaKernel
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Launch, Planned, gpu_for
@@ -65,7 +65,7 @@ def _decode(gpu: Gpu, operands: Sequence[Any], layout: Layout, rows: int) -> Lau
     pointers = map(Pointer, (x, codes, scale, shift or scale, bias or x, out))  # it does not read the stand-ins
     return Launch(
         CudaKernel(_SOURCE, "decode", 32 * tiles.warps, tiles.shared_memory(layout)),
-        tiling.ceil_div(layout.plane_channels, 8 * tiles.strips),
+        ceil_div(layout.plane_channels, 8 * tiles.strips),
         (*pointers, rows, layout.channels, layout.plane_channels),
         defines,
     )

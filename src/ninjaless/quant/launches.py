@@ -10,7 +10,6 @@ from ninjaless.quant import tiling
 from ninjaless.quant.formats import Layout
 from ninjaless.quant.kernels import codes, float8, matmul
 from ninjaless.quant.kernels import dequantize as dequantizing
-from ninjaless.quant.tiling import ceil_div
 from ninjaless.runtime.arguments import (
     INT32_LIMIT,
     VECTOR_BYTES,
@@ -20,6 +19,7 @@ from ninjaless.runtime.arguments import (
     Pointer,
     need_wide_offsets,
 )
+from ninjaless.runtime.arguments import aligned_pointer, ceil_div, constants, fixed_size
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Launch, Planned
 
@@ -27,23 +27,14 @@ _ELEMENTWISE_BLOCK = 2048
 
 
 def _pointer(operand: Operand | None) -> Pointer | None:
-    return operand and Pointer(operand, math.gcd(VECTOR_BYTES, operand.misalignment) // operand.dtype.itemsize)
-
-
-def _size(value: int, wide: bool = False) -> Integer:
-    """One of a layer's, which is the same in every call."""
-    return Integer(value, math.gcd(value, 16), wide)
-
-
-def _constants(*values: Any) -> tuple[Constant, ...]:
-    return tuple(map(Constant, values))
+    return operand and aligned_pointer(operand)
 
 
 def _weight(operands: Sequence[Any], layout: Layout, wide: bool = False) -> codes.Weight:
     format = layout.format
-    sizes = _size(layout.channels, wide), _size(layout.depth)
+    sizes = fixed_size(layout.channels, wide), fixed_size(layout.depth)
     return codes.Weight._make(
-        (*map(_pointer, operands), *sizes, *_constants(format.bits, format.mantissa_bits, format.unit))
+        (*map(_pointer, operands), *sizes, *constants(format.bits, format.mantissa_bits, format.unit))
     )
 
 
@@ -55,8 +46,8 @@ def fused_matmul(gpu: Gpu, operands: Sequence[Any], layout: Layout, rows: int, t
     ragged = layout.depth % tiles.step != 0
     arguments = (
         *(_pointer(x), _weight(weight, layout), _pointer(bias), _pointer(out)),
-        *(rows, _size(layout.plane_channels), _size(split_depth)),
-        *_constants(group, tiles.rows, tiles.channels, tiles.step, ragged, need_wide_offsets(operands)),
+        *(rows, fixed_size(layout.plane_channels), fixed_size(split_depth)),
+        *constants(group, tiles.rows, tiles.channels, tiles.step, ragged, need_wide_offsets(operands)),
     )
     blocks = ceil_div(rows, tiles.rows) * ceil_div(layout.format.planes * layout.plane_channels, tiles.channels)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
@@ -67,18 +58,19 @@ def fused_matmul(gpu: Gpu, operands: Sequence[Any], layout: Layout, rows: int, t
 def add_splits(gpu: Gpu, operands: Sequence[Any]) -> Launch:
     partials, out = operands
     count, block = Integer(math.prod(out.shape), math.gcd(out.shape[-1], 16)), 1024
-    arguments = _pointer(partials), _pointer(out), count, *_constants(partials.shape[0], block)
+    arguments = _pointer(partials), _pointer(out), count, *constants(partials.shape[0], block)
     return Launch(matmul.add_splits, ceil_div(count.value, block), arguments, {"num_warps": 4})
 
 
 @Planned
 def dequantize(gpu: Gpu, operands: Sequence[Any], layout: Layout) -> Launch:
     *weight, out, out_scale = operands
-    run, wide = math.gcd(layout.group, 32), out.span >= INT32_LIMIT // 2  # a last plane may hang over the end
+    run = math.gcd(layout.group, 8)  # then a thread stores the 16 bytes that it decodes
+    wide = out.span >= INT32_LIMIT // 2  # a last plane may hang over the end
     arguments = (
         *(_weight(weight, layout, wide), _pointer(out), _pointer(out_scale)),
         Integer(layout.plane_size // run, wide=wide),
-        *_constants(run, layout.group // run, _ELEMENTWISE_BLOCK // run),
+        *constants(run, layout.group // run, _ELEMENTWISE_BLOCK // run),
     )
     options = {"num_warps": 4, "enable_fp_fusion": False}
     return Launch(dequantizing.dequantize, ceil_div(layout.plane_size, _ELEMENTWISE_BLOCK), arguments, options)
@@ -87,7 +79,7 @@ def dequantize(gpu: Gpu, operands: Sequence[Any], layout: Layout) -> Launch:
 @Planned
 def quantize_rows(gpu: Gpu, operands: Sequence[Any]) -> Launch:
     rows, depth = operands[1].shape
-    arguments = *map(_pointer, operands), _size(depth), Constant(4096)
+    arguments = *map(_pointer, operands), fixed_size(depth), Constant(4096)
     return Launch(float8.quantize_rows, rows, arguments, {"num_warps": 8})
 
 
@@ -97,13 +89,13 @@ def float8_matmul(gpu: Gpu, operands: Sequence[Any], channels: int) -> Launch:
     tiles = tiling.float8_tiles(gpu, rows, channels)
     arguments = (
         *map(_pointer, operands),
-        *(rows, _size(channels), _size(depth)),
-        *_constants(
+        *(rows, fixed_size(channels), fixed_size(depth)),
+        *constants(
             tiles.rows,
             tiles.channels,
             tiles.step,
             16,
-            tiles.precise,
+           
             depth % tiles.step != 0,
             need_wide_offsets(operands),
         ),

@@ -6,21 +6,16 @@ import math
 from typing import NamedTuple
 
 from ninjaless.quant.formats import Layout
+from ninjaless.runtime.arguments import ceil_div, power_of_two_above
 from ninjaless.runtime.device import Gpu
 
-DECODE_ROWS = 16  # the most that the decode kernel takes
+DECODE_ROWS = 32  # the most that the decode kernel takes
 FUSED_ROWS = 256  # beyond these, dequantizing once beats decoding for each block of rows
 FLOAT8_ROWS = 128  # up to these, reading the weights takes the time, and rounding the input would gain nothing
 OLDEST_FLOAT8_ARCH = 89
+_DECODE_WARPS = 16  # on one processor, at 128 registers a thread
+_ROOMY = 200 * 1024  # bytes of shared memory, as on data-center GPUs since Hopper
 _MOST_HELD_SCALES = 32  # by one thread of the decode kernel
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two_above(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 class DecodeTiles(NamedTuple):
@@ -42,14 +37,19 @@ class DecodeTiles(NamedTuple):
 
 
 def decode_tiles(gpu: Gpu, layout: Layout, rows: int) -> DecodeTiles | None:
-    """None if a channel has more scales than the kernel can hold."""
-    planes, row_tiles = layout.format.planes, ceil_div(rows, 8)
-    fewest = ceil_div(2, planes)
-    for strips in (8 // planes, 4 // planes, fewest):
-        tiles = DecodeTiles(row_tiles, strips, 8, 2, 2)
-        fills_gpu = ceil_div(layout.plane_channels, 8 * strips) >= 1.5 * gpu.processors
-        if (fills_gpu or strips == fewest) and tiles.scales(layout) <= _MOST_HELD_SCALES * 32 * tiles.warps:
-            return tiles
+    """As many warps as run at once, since a second wave would start from an empty memory pipeline.
+
+    None if a channel has more scales than the kernel can hold.
+    """
+    row_tiles, planes = power_of_two_above(ceil_div(rows, 8)), layout.format.planes
+    for channels in (32, 16) if layout.channels > 32 * gpu.processors else (16,):
+        strips = max(channels // 8 // planes, 1)
+        blocks = ceil_div(layout.plane_channels, 8 * strips)
+        in_one_wave = [warps for warps in (16, 8) if blocks * warps <= _DECODE_WARPS * gpu.processors]
+        for warps in (*in_one_wave, 4, 8, 16):
+            tiles = DecodeTiles(row_tiles, strips, warps, 2 if row_tiles <= 2 else 1, _DECODE_WARPS // warps)
+            if tiles.scales(layout) <= _MOST_HELD_SCALES * 32 * warps and tiles.shared_memory(layout) <= gpu.shared_memory:
+                return tiles
     return None
 
 
@@ -68,16 +68,25 @@ def can_fuse(layout: Layout) -> bool:
 
 
 def fused_tiles(gpu: Gpu, layout: Layout, rows: int, itemsize: int) -> FusedTiles:
-    tile_rows = min(max(power_of_two_above(rows), 16), 128 if itemsize == 2 else 64)
-    channels = 128 if tile_rows >= 64 and itemsize == 2 else 64
-    step = 128 if tile_rows <= 32 and itemsize == 2 else 64
-    if layout.group != layout.depth:
-        step = math.gcd(step, layout.group)
-    blocks = ceil_div(rows, tile_rows) * ceil_div(layout.channels, channels)
-    splits = 1
-    while splits < 8 and blocks * splits <= gpu.processors and layout.depth >= 1024 * splits:
+    """The depth is split until the blocks fill the GPU once."""
+    is_roomy = gpu.shared_memory >= _ROOMY
+    if rows <= 32 or itemsize == 4:
+        tiles, resident = FusedTiles(32, 64, 256 // itemsize, 1, 4, 3), 4
+    elif rows <= 64:
+        tiles, resident = FusedTiles(64, 128, 128, 1, 8, 3), 2
+    elif not is_roomy:
+        tiles, resident = FusedTiles(128, 128, 64, 1, 8, 3), 1
+    elif rows > 128:
+        tiles, resident = FusedTiles(256, 128, 64, 1, 8, 4), 1
+    elif layout.format.is_affine and layout.channels >= 8192:  # more warps hide the longer decoding
+        tiles, resident = FusedTiles(128, 256, 128, 1, 16, 3), 1
+    else:
+        tiles, resident = FusedTiles(128, 128, 128, 1, 8, 3), 1
+    blocks, splits = ceil_div(rows, tiles.rows) * ceil_div(layout.channels, tiles.channels), 1
+    while splits < 8 and 2 * splits * blocks <= resident * gpu.processors and layout.depth >= 1024 * splits:
         splits *= 2
-    return FusedTiles(tile_rows, channels, step, splits, 4, 4 if itemsize == 2 else 3)
+    step = tiles.step if layout.group == layout.depth else math.gcd(tiles.step, layout.group)
+    return tiles._replace(step=step, splits=splits)
 
 
 class Float8Tiles(NamedTuple):
@@ -86,11 +95,10 @@ class Float8Tiles(NamedTuple):
     step: int
     warps: int
     stages: int
-    precise: int | None = None
 
 
 def float8_tiles(gpu: Gpu, rows: int, channels: int) -> Float8Tiles:
     fills_gpu = ceil_div(rows, 128) * ceil_div(channels, 256) >= 0.9 * gpu.processors
-    if fills_gpu and gpu.shared_memory >= 200 * 1024:
+    if fills_gpu and gpu.shared_memory >= _ROOMY:
         return Float8Tiles(128, 256, 128, 8, 4)
-    return Float8Tiles(128, 128, 128, 8, 3)
+    return Float8Tiles(128, 128, 128, 4, 3)

@@ -82,6 +82,28 @@ class TensorMap:
     box: tuple[int, ...]
 
 
+def aligned_pointer(operand: Operand) -> Pointer:
+    """To a contiguous tensor."""
+    return Pointer(operand, math.gcd(VECTOR_BYTES, operand.misalignment) // operand.dtype.itemsize)
+
+
+def fixed_size(value: int, wide: bool = False) -> Integer:
+    """One of a layer's sizes. It is the same in every call, so the compiler may know what divides it."""
+    return Integer(value, math.gcd(value, 16), wide)
+
+
+def constants(*values: Any) -> tuple[Constant, ...]:
+    return tuple(map(Constant, values))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
 def leaves(tree: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
     """Each leaf in order, with the indices that lead to it."""
     for index, node in enumerate(tree):

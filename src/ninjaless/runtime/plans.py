@@ -17,11 +17,13 @@ import torch
 
 from ninjaless.runtime.arguments import (
     INT32_LIMIT,
+    VECTOR_BYTES,
     Constant,
     Integer,
     Operand,
     Pointer,
     TensorMap,
+    aligned_pointer,
     facts_of,
     leaves,
     map_leaves,
@@ -110,6 +112,51 @@ class Planned:
         if not launch.programs:
             return lambda _: None
         return _on_gpu(launch, device) if device.type == "cuda" else functools.partial(_interpret, launch)
+
+
+class Resizable:
+    """A kernel whose sizes change with every call, so that a plan for each would never be used twice.
+
+    Call it with `(programs, varying, *settings)`. `varying` holds its first arguments: contiguous tensors, None, and
+    ints of which nothing is assumed. `plan(gpu, *settings)` returns the other arguments and the compiler's options.
+    """
+
+    def __init__(self, kernel: Any, plan: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]) -> None:
+        self._kernel, self._plan = kernel, plan
+        self._bound = functools.lru_cache(maxsize=4096)(self._bind)
+
+    def __call__(self, programs: int, varying: Sequence[Any], *settings: Any) -> None:
+        values = [each if type(each) is int else each.data_ptr() for each in varying if each is not None]
+        kinds = tuple([(each.dtype, each.data_ptr() % VECTOR_BYTES) if isinstance(each, torch.Tensor) else each if each is None else 0 for each in varying])
+        device, rehearsal = varying[0].device, _rehearsal.get()
+        if not programs:
+            return
+        if rehearsal:
+            rehearsal[1].append(self._launch(rehearsal[0], kinds, settings)._replace(programs=programs))
+        elif device.type != "cuda":
+            launch = self._launch(gpu_of(device), kinds, settings)
+            given = (value if type(value) is int else leaf for leaf, value in zip(launch.arguments, varying, strict=False))
+            _interpret(launch._replace(programs=programs, arguments=(*given, *launch.arguments[len(varying) :])), varying)
+        else:
+            try:
+                start, rest_of_shape = self._bound(device, kinds, settings)
+                start(programs.to_bytes(4, "little") + rest_of_shape, *values)
+            except Exception as error:
+                raise _failure(self._kernel.__name__, error) from error
+
+    def _launch(self, gpu: Gpu, kinds: tuple[Any, ...], settings: tuple[Any, ...]) -> Launch:
+        fixed, options = self._plan(gpu, *settings)
+        varying = (kind and aligned_pointer(Operand(slot, kind[0], (), (), kind[1])) for slot, kind in enumerate(kinds))
+        return Launch(self._kernel, 0, (*varying, *fixed), options)
+
+    def _bind(self, device: torch.device, kinds: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, bytes]:
+        from ninjaless.runtime.launcher import launcher
+
+        launch = self._launch(gpu_of(device), kinds, settings)
+        cubin = launch.compile(gpu_of(device).arch)
+        varying = ["Q" if kind else "i" for kind in kinds if kind is not None]
+        start = launcher(cubin.image, cubin.symbol, device.index, varying + launch.parameters(cubin)[len(varying) :])
+        return start, Shape((0, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory).packed()[4:]
 
 
 def _failure(kernel: str, error: Exception) -> RuntimeError:

@@ -21,7 +21,8 @@ class Weight(NamedTuple):
 def code_values(stored: tl.tensor, weight: Weight, dtype: tl.constexpr) -> tl.tensor:
     """The codes in the lowest plane, over the format's UNIT. They are exact in any dtype."""
     half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
-    unit_step: tl.constexpr = 2**half.fp_mantissa_width  # from here the last place counts ones
+    mantissa_bits: tl.constexpr = 7 if dtype == tl.bfloat16 else 10
+    unit_step: tl.constexpr = 2**mantissa_bits  # from here the last place counts ones
     unit_step_bits: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
     if weight.BITS < 8:
         codes = stored.to(tl.uint16) & (2**weight.BITS - 1)
@@ -30,7 +31,7 @@ def code_values(stored: tl.tensor, weight: Weight, dtype: tl.constexpr) -> tl.te
         low, sign = (stored.to(tl.uint16) & 0x7F) | unit_step_bits, (stored.to(tl.uint16) & 0x80) | unit_step_bits
         values = low.to(half, bitcast=True) - sign.to(half, bitcast=True)
     else:
-        distance: tl.constexpr = half.fp_mantissa_width - weight.MANTISSA_BITS
+        distance: tl.constexpr = mantissa_bits - weight.MANTISSA_BITS
         extended = stored.to(tl.int8, bitcast=True).to(tl.int16)
         values = ((extended << distance) & (0x7F * 2**distance - 0x8000)).to(half, bitcast=True)
         if dtype == tl.bfloat16:

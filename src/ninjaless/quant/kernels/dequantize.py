@@ -28,12 +28,14 @@ def dequantize(
     for plane in tl.static_range(8 // weight.BITS):
         run = plane * plane_runs + byte_run
         exists = (byte_run < plane_runs) & (run < weight.channels * depth_runs)
-        scale = tl.load(weight.scale + run // GROUP_RUNS, exists).to(tl.float32)
-        values = code_values(stored >> weight.BITS * plane, weight, tl.float32)
-        values = scaled(values, scale * weight.UNIT).to(dtype)
+        scale = tl.load(weight.scale + run // GROUP_RUNS, exists)
+        values = code_values(stored >> weight.BITS * plane, weight, dtype)
         if weight.BITS < 8:
-            shift = tl.load(weight.shift + run // GROUP_RUNS, exists)
-            values = (values.to(tl.float32) - shift.to(tl.float32)).to(dtype)
+            values = values * scale - tl.load(weight.shift + run // GROUP_RUNS, exists)
+        elif weight.MANTISSA_BITS == 0:
+            values *= scale
+        else:
+            values = scaled(values * weight.UNIT, scale)
         if out_scale is not None:
             values = to_float8(values, tl.load(out_scale + run // depth_runs, exists))
         tl.store(out + run * RUN + within, values, exists)

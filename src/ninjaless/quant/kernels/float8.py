@@ -44,7 +44,6 @@ def float8_matmul(
     CHANNELS: tl.constexpr,
     STEP: tl.constexpr,
     BAND: tl.constexpr,
-    PRECISE: tl.constexpr,
     RAGGED: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
@@ -68,7 +67,7 @@ def float8_matmul(
             right = tl.load(codes + k, (ahead < depth - k)[:, None], other=0.0)
         else:
             left, right = tl.load(x + k), tl.load(codes + k)
-        sums = tl.dot(left, right, sums, max_num_imprecise_acc=PRECISE)
+        sums = tl.dot(left, right, sums)
 
     sums = scaled(sums, tl.load(channel_scales + readable_channel).to(tl.float32)[None, :])
     sums *= tl.load(row_scales + readable_row)[:, None]
