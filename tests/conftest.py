@@ -12,6 +12,7 @@ pytest.register_assert_rewrite(
     "tests.jit.layouts",
     "tests.attention.problems",
     "tests.quant.problems",
+    "tests.sparse.problems",
 )
 
 if "PYTEST_XDIST_WORKER" in os.environ:

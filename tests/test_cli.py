@@ -26,6 +26,7 @@ def test_demo_checks_every_op(device):
     assert "sliding tiles" in result.output
     assert "neighborhood" in result.output
     assert "int4 linear" in result.output
+    assert "sparse convolution" in result.output
     assert "CUDA C++" in result.output
     assert "Slang" in result.output
 
@@ -43,6 +44,7 @@ def test_demo_fails_on_a_wrong_number(monkeypatch):
         (["[bold]x"], "FAMILY is '[bold]x'; use one of: attention"),
         (["--json", "no/such/folder.json"], "folder does not exist"),
         (["--case", "nope"], "matches none of: sta-hunyuan"),
+        (["--scan", __file__], "is no scan"),
         (["--mask-strategy", __file__], "is no mask strategy"),
     ],
 )

@@ -5,8 +5,9 @@ import pytest
 
 import ninjaless.compat
 from ninjaless.compat.natten import switches
+from ninjaless.compat.torchsparse import convolution, settings
 
-SERVED = ("natten", "st_attn", "fastvideo_kernel", "slangtorch")
+SERVED = ("natten", "st_attn", "fastvideo_kernel", "slangtorch", "torchsparse")
 
 
 @pytest.fixture
@@ -27,5 +28,16 @@ def natten_of(enable):
     def imported(version):
         enable(f"natten=={version}")
         return __import__("natten")
+
+    return imported
+
+
+@pytest.fixture
+def torchsparse_of(enable):
+    def imported(version):
+        settings.reset()
+        convolution.warned.clear()
+        enable(f"torchsparse=={version}")
+        return __import__("torchsparse")
 
     return imported

@@ -24,7 +24,9 @@ def test_decode(arch, needs_nvrtc):
     for index, format in enumerate(FORMATS):
         depth = (8192, 576, 14336)[(index + arch) % 3]
         (launch,) = launches_of(
-            arch, decode.prepare, Problem(format, (1, 16, 32)[(index // 2 + index) % 3], 8192, depth, HALVES[(index + arch // 2) % 2])
+            arch,
+            decode.prepare,
+            Problem(format, (1, 16, 32)[(index // 2 + index) % 3], 8192, depth, HALVES[(index + arch // 2) % 2]),
         )
         cubin = launch.compile(arch)
         assert cubin.shared_memory <= KNOWN_GPUS[arch].shared_memory

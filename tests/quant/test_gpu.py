@@ -44,7 +44,15 @@ def test_triton_kernels(seed):
 @pytest.mark.parametrize("format", ["int2", "int4", "int8", "float8_e4m3fn"])
 def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
     layer = layer_of(Problem(format, 0, 8192, 8192), "cuda")
-    for rows, path in ((1, "cuda"), (16, "cuda"), (32, "cuda"), (64, "triton"), (128, "triton"), (256, "triton"), (1024, "triton")):
+    for rows, path in (
+        (1, "cuda"),
+        (16, "cuda"),
+        (32, "cuda"),
+        (64, "triton"),
+        (128, "triton"),
+        (256, "triton"),
+        (1024, "triton"),
+    ):
         x = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda")
         assert ninjaless.which_path(layer, x).path == path
         assert_right(layer, x)

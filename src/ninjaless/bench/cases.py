@@ -43,6 +43,7 @@ class HostTrial:
     ours: Call
     clock: Clock
     peers: Mapping[str, Peer] = field(default_factory=dict)
+    reports_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,15 +61,16 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
     report(case.name)
     torch.manual_seed(0)
     trial = case.build(device)
-    figures: dict[str, Any] = {"case": case.name, "description": case.description}
-    if isinstance(trial, HostTrial):
-        result, clock = None, trial.clock
-        figures["ms"] = clock(trial.ours, device)
-    else:
-        result, clock = trial.ours(), trial.clock
+
+    def cost(call: Call) -> dict[str, float]:
+        time = {"ms": trial.clock(call, device)}
+        return time | ({"peak_bytes": timing.peak_bytes(call)} if getattr(trial, "reports_memory", False) else {})
+
+    result = None if isinstance(trial, HostTrial) else trial.ours()
+    figures: dict[str, Any] = {"case": case.name, "description": case.description, **cost(trial.ours)}
+    if isinstance(trial, Trial):
         figures |= {
             "path": ninjaless.which_path(trial.ours).path,
-            "ms": clock(trial.ours, device),
             "copy_ms": timing.copy_milliseconds(trial.moved_bytes, device),
             "matrix_ms": trial.operations / timing.matrix_rate(device),
             "operations": trial.operations,
@@ -76,17 +78,17 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
     figures["peers"] = {}
     for name, peer in trial.peers.items():
         report(f"{case.name}: {name}")
-        figures["peers"][name] = _measure_peer(peer, result, lambda call: clock(call, device))
+        figures["peers"][name] = _measure_peer(peer, result, cost)
     return figures
 
 
-def _measure_peer(peer: Peer, our_result: torch.Tensor | None, clock: Callable[[Call], float]) -> dict[str, Any]:
+def _measure_peer(peer: Peer, our_result: torch.Tensor | None, cost: Callable[[Call], Any]) -> dict[str, Any]:
     try:
         call = peer.prepare()
         agreement = {}
         if peer.same_result and our_result is not None:
             agreement["difference"] = relative_error(call(), our_result)
-        return {"ms": clock(call), **agreement}
+        return cost(call) | agreement
     except ModuleNotFoundError as error:
         return {"skipped": f"{error.name} is not installed"}
     except Exception as error:  # a peer that cannot build is the reason this package exists
@@ -109,6 +111,7 @@ def machine(device: torch.device) -> dict[str, Any]:
         "fastvideo-kernel",
         "natten",
         "gemlite",
+        "spconv-triton",
         "slangtorch",
         "cupy-cuda12x",
         "cupy-cuda13x",

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 import ninjaless
+from ninjaless import sparse
 from ninjaless.attention import to_tile_order
 from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
-from ninjaless.bench import attention, attention_peers, jit, quant, timing
+from ninjaless.bench import attention, attention_peers, jit, quant, scans, timing
 from ninjaless.bench.cases import Call, relative_error
 from ninjaless.quant import torch_path
 from ninjaless.quant.formats import Layout
@@ -99,6 +100,24 @@ def _quantized(weights: str, rows: int, device: torch.device) -> Outcome:
     return _outcome(f"{weights} linear {side}x{side}, batch {rows}", ours, plain, ours()[:, channels], expected)
 
 
+def _sparse(device: torch.device) -> Outcome:
+    size, channels, dtype = (0.1, 64, torch.bfloat16) if device.type == "cuda" else (0.3, 32, torch.float32)
+    points = scans.simulated_sweep().to(device)
+    cells = sparse.voxelize(points, points, size)[0].coordinates
+    x = sparse.SparseTensor(torch.randn(len(cells), channels).to(device, dtype), cells - cells.amin(0))
+    layer = sparse.Conv3d(channels, channels, bias=False).to(device, dtype).requires_grad_(False)
+
+    grid, weight, rows = (
+        torch.nn.functional.pad(x.dense(), (1,) * 6),
+        layer.weight.permute(4, 3, 0, 1, 2),
+        _spread_rows(len(cells)),
+    )
+    windows = [grid[0, :, i : i + 3, j : j + 3, k : k + 3] for _, i, j, k in x.coordinates[rows].tolist()]
+    expected = torch.stack(windows).flatten(1).cpu().double() @ weight.flatten(1).cpu().double().T
+    name = f"sparse convolution, {len(cells)} voxels"
+    return _outcome(name, lambda: layer(x), lambda: torch.conv3d(grid, weight), layer(x).features[rows], expected)
+
+
 def _own_kernel(language: str, load: Callable[[], jit.Saxpy], device: torch.device) -> Outcome | str:
     try:
         saxpy = load()
@@ -123,5 +142,6 @@ def demonstrations(device: torch.device) -> Iterator[Callable[[], Outcome | str]
     yield functools.partial(_neighborhood, *video, device)
     yield functools.partial(_quantized, "int4", 1, device)
     yield functools.partial(_quantized, "float8", 32, device)
+    yield functools.partial(_sparse, device)
     yield functools.partial(_own_kernel, "CUDA C++", jit.cuda_saxpy, device)
     yield functools.partial(_own_kernel, "Slang", jit.slang_saxpy, device)

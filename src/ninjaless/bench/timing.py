@@ -23,7 +23,15 @@ def default_device() -> torch.device:
 
 def milliseconds(function: Callable[[], object], device: torch.device) -> float:
     """The median time of a call, after a first one that may compile."""
-    clock = _event_times if device.type == "cuda" else functools.partial(_wall_times, device)
+    return _median(_event_times, function) if device.type == "cuda" else wall_milliseconds(function, device)
+
+
+def wall_milliseconds(function: Callable[[], object], device: torch.device) -> float:
+    """The same by the host's clock, with a sync after each call."""
+    return _median(functools.partial(_wall_times, device), function)
+
+
+def _median(clock: Callable[..., list[float]], function: Callable[[], object]) -> float:
     function()
     (estimate,) = clock(function, 1)
     if estimate > _LONG_MILLISECONDS:
@@ -40,6 +48,13 @@ def replayed(function: Callable[[], object], device: torch.device, calls: int) -
         for _ in range(calls):
             function()
     return milliseconds(graph.replay, device) / calls
+
+
+def peak_bytes(function: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def once(function: Callable[[], object], device: torch.device) -> float:

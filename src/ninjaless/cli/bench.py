@@ -10,7 +10,7 @@ import typer
 
 from ninjaless.cli.output import duration, errors, fail, out, table
 
-FAMILIES = ("attention", "quant", "jit")
+FAMILIES = ("attention", "quant", "sparse", "jit")
 
 
 def bench(
@@ -22,6 +22,9 @@ def bench(
     mask_strategy: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="HunyuanVideo's windows; adds a whole step.")
     ] = None,
+    scan: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A .npy point cloud; by default a simulated one.")
+    ] = None,
 ) -> None:
     """Time the named cases beside the peers that are installed, and beside the hardware's floor."""
     if family is not None and family not in FAMILIES:
@@ -29,10 +32,15 @@ def bench(
     if json_file and not json_file.parent.is_dir():
         fail(f"--json is {str(json_file)!r}, whose folder does not exist; create it first")
 
-    from ninjaless.bench import attention, cases, jit, quant, timing
+    from ninjaless.bench import attention, cases, jit, quant, sparse, timing
 
     try:
-        families = {"attention": attention.cases(mask_strategy), "quant": quant.cases(), "jit": jit.cases()}
+        families = {
+            "attention": attention.cases(mask_strategy),
+            "quant": quant.cases(),
+            "sparse": sparse.cases(scan),
+            "jit": jit.cases(),
+        }
     except ValueError as error:
         fail(error)
     known = [each for name, found in families.items() if family in (None, name) for each in found]

@@ -24,7 +24,7 @@ def demo() -> None:
         times = duration(outcome.milliseconds), duration(outcome.plain_milliseconds)
         results.add_row(outcome.name, outcome.path, f"{outcome.error:.0e}", *times)
     out.print(results)
-    out.print("Errors are relative, against float64. For attention, PyTorch is dense SDPA.")
+    out.print("Errors are relative, against float64. PyTorch's time is for the dense, unquantized op.")
     for reason in {outcome.reason for outcome in outcomes if outcome.path == "torch"}:
         out.print(f"The torch path is taken because {reason}.")
     for remark in (each for each in finished if isinstance(each, str)):

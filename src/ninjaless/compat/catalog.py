@@ -65,6 +65,16 @@ PACKAGES = (
         is_patch=True,
         generations=(_generation("0.2.6 0.3.0 0.3.1 0.3.2 0.3.4 0.3.5"),),
     ),
+    Package(
+        "torchsparse",
+        "torchsparse",
+        is_patch=False,
+        generations=(
+            _generation("1.4.0", "mmdetection3d's MinkUNet and SPVCNN, One-2-3-45, early spvnas; x, y, z, batch"),
+            _generation("2.0.0", "as 1.4.0, with backbones"),
+            _generation("2.1.0", "spvnas, TRELLIS, Direct3D-S2; batch, x, y, z"),
+        ),
+    ),
     Package("optimum-quanto", "optimum.quanto", is_patch=True, generations=(_generation("0.2.6 0.2.7"),)),
     Package(
         "slangtorch",

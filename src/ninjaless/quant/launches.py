@@ -12,14 +12,16 @@ from ninjaless.quant.kernels import codes, float8, matmul
 from ninjaless.quant.kernels import dequantize as dequantizing
 from ninjaless.runtime.arguments import (
     INT32_LIMIT,
-    VECTOR_BYTES,
     Constant,
     Integer,
     Operand,
     Pointer,
+    aligned_pointer,
+    ceil_div,
+    constants,
+    fixed_size,
     need_wide_offsets,
 )
-from ninjaless.runtime.arguments import aligned_pointer, ceil_div, constants, fixed_size
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Launch, Planned
 
@@ -95,7 +97,6 @@ def float8_matmul(gpu: Gpu, operands: Sequence[Any], channels: int) -> Launch:
             tiles.channels,
             tiles.step,
             16,
-           
             depth % tiles.step != 0,
             need_wide_offsets(operands),
         ),

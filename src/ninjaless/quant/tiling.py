@@ -48,7 +48,10 @@ def decode_tiles(gpu: Gpu, layout: Layout, rows: int) -> DecodeTiles | None:
         in_one_wave = [warps for warps in (16, 8) if blocks * warps <= _DECODE_WARPS * gpu.processors]
         for warps in (*in_one_wave, 4, 8, 16):
             tiles = DecodeTiles(row_tiles, strips, warps, 2 if row_tiles <= 2 else 1, _DECODE_WARPS // warps)
-            if tiles.scales(layout) <= _MOST_HELD_SCALES * 32 * warps and tiles.shared_memory(layout) <= gpu.shared_memory:
+            if (
+                tiles.scales(layout) <= _MOST_HELD_SCALES * 32 * warps
+                and tiles.shared_memory(layout) <= gpu.shared_memory
+            ):
                 return tiles
     return None
 

@@ -127,7 +127,16 @@ class Resizable:
 
     def __call__(self, programs: int, varying: Sequence[Any], *settings: Any) -> None:
         values = [each if type(each) is int else each.data_ptr() for each in varying if each is not None]
-        kinds = tuple([(each.dtype, each.data_ptr() % VECTOR_BYTES) if isinstance(each, torch.Tensor) else each if each is None else 0 for each in varying])
+        kinds = tuple(
+            [
+                (each.dtype, each.data_ptr() % VECTOR_BYTES)
+                if isinstance(each, torch.Tensor)
+                else each
+                if each is None
+                else 0
+                for each in varying
+            ]
+        )
         device, rehearsal = varying[0].device, _rehearsal.get()
         if not programs:
             return
@@ -135,8 +144,12 @@ class Resizable:
             rehearsal[1].append(self._launch(rehearsal[0], kinds, settings)._replace(programs=programs))
         elif device.type != "cuda":
             launch = self._launch(gpu_of(device), kinds, settings)
-            given = (value if type(value) is int else leaf for leaf, value in zip(launch.arguments, varying, strict=False))
-            _interpret(launch._replace(programs=programs, arguments=(*given, *launch.arguments[len(varying) :])), varying)
+            given = (
+                value if type(value) is int else leaf for leaf, value in zip(launch.arguments, varying, strict=False)
+            )
+            _interpret(
+                launch._replace(programs=programs, arguments=(*given, *launch.arguments[len(varying) :])), varying
+            )
         else:
             try:
                 start, rest_of_shape = self._bound(device, kinds, settings)

@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from ninjaless.quant.kernels.codes import Weight, code_values, scaled
+from ninjaless.runtime.device import triton_release
+
+CAN_JOIN = tl.constexpr(triton_release() >= (3, 4))  # on a dot's operand, a join crashes 3.3
 
 
 @triton.jit
@@ -76,7 +79,11 @@ def unstacked(stored: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = stored.shape[0]
     STEP: tl.constexpr = stored.shape[1]
     octets = stored.reshape(ROWS // 8, 8, STEP)
-    return tl.join(octets, octets >> SHIFT).permute(0, 3, 1, 2).reshape(2 * ROWS, STEP)
+    if CAN_JOIN:
+        both = tl.join(octets, octets >> SHIFT).permute(0, 3, 1, 2)
+    else:
+        both = octets[:, None, :, :] >> (tl.arange(0, 2) * SHIFT).to(tl.uint8)[None, :, None, None]
+    return both.reshape(2 * ROWS, STEP)
 
 
 @triton.jit

@@ -1,0 +1,140 @@
+"""What the generations' convolutions have in common."""
+
+from __future__ import annotations
+
+import math
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ninjaless.compat.torchsparse.tensor import BaseTensor
+from ninjaless.compat.torchsparse.utils import make_ntuple
+from ninjaless.sparse import functional, ops
+from ninjaless.sparse.geometry import Stencil
+from ninjaless.sparse.maps import Sites
+
+ONES = (1, 1, 1)
+warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in warned:
+        warned.add(message)
+        warnings.warn(message, stacklevel=4)
+
+
+def applied_dilation(dilation: Any) -> tuple[int, ...]:
+    """No release applies it, so checkpoints were trained without."""
+    steps = make_ntuple(dilation, 3)
+    if steps == ONES or sys.modules["torchsparse.backends"].apply_dilation:
+        return steps
+    warn_once(
+        "TorchSparse ignores a convolution's dilation, and so does this stand-in, to match its checkpoints. "
+        "For a new model, set torchsparse.backends.apply_dilation = True."
+    )
+    return ONES
+
+
+def times(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(x * y for x, y in zip(a, b, strict=True))
+
+
+def over(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(x // y for x, y in zip(a, b, strict=True))
+
+
+def mirrored(stencil: Stencil) -> Stencil:
+    return stencil._replace(offsets=tuple(tuple(-offset for offset in axis) for axis in stencil.offsets))
+
+
+def by_tap(weight: Tensor) -> Tensor:
+    return weight[None] if weight.ndim == 2 else weight
+
+
+def pointwise(input: BaseTensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return input.like(functional.pointwise(input.feats, by_tap(weight), bias, input.coords))
+
+
+def convolve(
+    input: BaseTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    fine: Sites,
+    coarse: Sites,
+    stencil: Stencil,
+    transposed: bool = False,
+) -> Any:
+    """The result still has the input's coordinates."""
+    feats = input.feats.half() if weight.dtype == torch.float16 else input.feats
+    return input.like(ops.convolve(feats, by_tap(weight), bias, fine.map_to(coarse, stencil), transposed))
+
+
+def remember(kmaps: dict[Any, Any], key: tuple[Any, ...], input: BaseTensor, coarse: Sites, stencil: Stencil) -> None:
+    """Keep what a transposed convolution needs to invert this one."""
+    place = {name: value for name, value in vars(input).items() if name in ("coords", "stride", "spatial_range")}
+    kmaps.setdefault(key, {})[coarse.serial] = place, input.sites(), stencil
+
+
+def invert(input: BaseTensor, weight: Tensor, bias: Tensor | None, kmaps: dict[Any, Any], key: tuple[Any, ...]) -> Any:
+    if key not in kmaps:
+        raise ValueError(
+            f"a transposed convolution of kernel_size {key[1]} and stride {key[2]} has nothing to invert: none "
+            f"with the same took a tensor of stride {key[0]} on these caches. Run one first, and hand the caches on."
+        )
+    coarse, known = input.sites(), kmaps[key]
+    place, fine, stencil = known.get(coarse.serial) or next(reversed(known.values()))
+    output = convolve(input, weight, bias, fine, coarse, stencil, transposed=True)
+    vars(output).update(place)
+    return output
+
+
+class BaseConv3d(torch.nn.Module):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any,
+        dilation: Any,
+        bias: bool,
+        transposed: bool,
+        keeps_lone_tap: bool,
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels, self.dilation, self.transposed = (
+            in_channels,
+            out_channels,
+            dilation,
+            transposed,
+        )
+        self.kernel_size, self.stride = make_ntuple(kernel_size, 3), make_ntuple(stride, 3)
+        self.kernel_volume = math.prod(self.kernel_size)
+        taps = [self.kernel_volume] if self.kernel_volume > 1 or keeps_lone_tap else []
+        self.kernel = Parameter(torch.empty(*taps, in_channels, out_channels))
+        self.register_parameter("bias", Parameter(torch.empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = (self.kernel_volume * (self.out_channels if self.transposed else self.in_channels)) ** -0.5
+        for parameter in self.parameters():
+            torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        shown = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
+        return shown + ", transposed=True" * self.transposed
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """The generations disagree on whether a lone tap has an axis."""
+        stored = state_dict.get(f"{prefix}kernel")
+        if stored is not None and by_tap(stored).shape == by_tap(self.kernel).shape:
+            state_dict[f"{prefix}kernel"] = stored.reshape(self.kernel.shape)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def tune(*args: Any, **kwargs: Any) -> None:
+    """There is nothing to tune: rules choose the tiles."""

@@ -1,0 +1,77 @@
+"""The hashes and gathers with which point-voxel networks move between their two branches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ninjaless.compat.torchsparse import utils
+from ninjaless.sparse import coordinates as grid
+from ninjaless.sparse import reductions
+from ninjaless.sparse.maps import Sites, check_coordinates
+
+_FNV_BASIS, _FNV_PRIME = 14695981039346656037 - 2**64, 1099511628211
+
+
+def fnv_hash(coords: Tensor, offsets: Tensor | None, is_batch_first: bool) -> Tensor:
+    """Programs sort by these values, so they fix the order of the voxels."""
+    check_coordinates(coords)
+    cells = coords.long()
+    if offsets is not None:
+        cells = cells + torch.nn.functional.pad(offsets, (1, 0) if is_batch_first else (0, 1))[:, None]
+    hashes: Any = _FNV_BASIS
+    for column in (cells & 0xFFFFFFFF).unbind(-1):
+        hashes = (column ^ hashes) * _FNV_PRIME
+    return hashes
+
+
+def sphashquery(queries: Tensor, references: Tensor) -> Tensor:
+    return grid.find_keys(queries, references)
+
+
+def spcount(coords: Tensor, num: Any) -> Tensor:
+    bins = coords.long().view(-1)
+    bins = bins.where(bins >= 0, int(num)).clamp(max=int(num))
+    return bins.new_zeros(int(num) + 1).index_add_(0, bins, torch.ones_like(bins))[:-1].int()
+
+
+def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
+    sums = reductions.by_group(feats.to(torch.promote_types(feats.dtype, torch.float32)), coords, len(counts))
+    return (sums / counts.clamp(min=1)[:, None] * (counts > 0)[:, None]).to(feats.dtype)
+
+
+def spdevoxelize(feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
+    if coords.shape != weights.shape or coords.ndim != 2:
+        raise ValueError(
+            f"coords are {tuple(coords.shape)} and weights {tuple(weights.shape)}; both must be [points, 8]"
+        )
+    return reductions.interpolate(feats, coords, weights)
+
+
+class GPUHashTable:
+    """It grows as needed, so its capacity is ignored. Look-ups give 1 + the row, or 0, padded to 128 rows."""
+
+    def __init__(self, *capacity: Any) -> None:
+        self._inserted: Any = None
+
+    def insert_coords(self, coords: Tensor) -> None:
+        check_coordinates(coords, "x, y, z, batch")
+        self._inserted = Sites(coords.roll(1, 1))
+
+    def lookup_coords(self, coords: Tensor, kernel_size: Any, stride: Any, kernel_volume: Any) -> Tensor:
+        check_coordinates(coords, "x, y, z, batch")
+        size = utils.make_ntuple(kernel_size, 3)
+        stencil = utils.stencil_for(size, utils.make_ntuple(stride, 3), utils.centred(size), (1, 1, 1))
+        return _padded(self._inserted.index.rows_read_by(coords.roll(1, 1), stencil))
+
+    def insert_vals(self, keys: Tensor) -> None:
+        self._inserted = keys.clone()
+
+    def lookup_vals(self, keys: Tensor) -> Tensor:
+        return _padded(grid.find_keys(keys, self._inserted))
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return torch.cat([rows + 1, rows.new_zeros(-len(rows) % 128, *rows.shape[1:])]).int()

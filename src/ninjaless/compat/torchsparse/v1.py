@@ -1,0 +1,133 @@
+"""TorchSparse 1.4 and 2.0: the batch is the last column, and coordinates stay in cells of the finest grid."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ninjaless.compat.torchsparse import convolution, points, utils
+from ninjaless.compat.torchsparse.convolution import ONES, times
+from ninjaless.compat.torchsparse.tensor import BaseTensor
+from ninjaless.compat.torchsparse.utils import make_ntuple
+from ninjaless.sparse import coordinates as grid
+from ninjaless.sparse import reductions
+from ninjaless.sparse.geometry import Stencil
+from ninjaless.sparse.maps import Sites
+
+
+class SparseTensor(BaseTensor):
+    IS_BATCH_FIRST = False
+
+    def __init__(self, feats: Any, coords: Any, stride: Any = 1) -> None:
+        super().__init__(feats, coords, stride)
+        self.cmaps: dict[Any, Any] = {}
+        self.kmaps: dict[Any, Any] = {}
+
+    def like(self, feats: Tensor) -> SparseTensor:
+        other = SparseTensor(feats, self.coords, self.stride)
+        other.cmaps, other.kmaps = self.cmaps, self.kmaps
+        return other
+
+    @property
+    def known_sites(self) -> dict[int, Any]:
+        return self.kmaps.setdefault("sites", {})
+
+
+def _stencil(size: tuple[int, ...], spacing: tuple[int, ...]) -> Stencil:
+    return utils.stencil_for(size, ONES, times(utils.centred(size), spacing), spacing)
+
+
+def _downsampled(sites: Sites, size: tuple[int, ...], stride: tuple[int, ...], tensor_stride: tuple[int, ...]) -> Sites:
+    cells, period = sites.index.coordinates, times(stride, tensor_stride)
+    steps = cells.new_tensor([1, *period])
+    if not all(step in (1, side) for step, side in zip(stride, size, strict=True)):
+        reached = (
+            grid.readers(cells, convolution.mirrored(_stencil(size, tensor_stride))._replace(stride=period)) * steps
+        )
+        return Sites.among(reached[grid.within(reached, sites.bounds[0][1:], (2**31,) * 3)])
+    truncates = sys.modules["torchsparse"].__version__.startswith("2")
+    if truncates and min(sites.bounds[0]) < 0:
+        convolution.warn_once(
+            "TorchSparse 2.0 rounds negative coordinates toward zero when it strides, which drops some voxels, and so "
+            "does this stand-in. Shift the coordinates to start at 0, or ask for torchsparse==1.4.0."
+        )
+    return Sites.among(torch.div(cells, steps, rounding_mode="trunc" if truncates else "floor") * steps)
+
+
+def spdownsample(coords: Tensor, stride: Any = 2, kernel_size: Any = 2, tensor_stride: Any = 1) -> Tensor:
+    sizes = (make_ntuple(each, 3) for each in (kernel_size, stride, tensor_stride))
+    return SparseTensor.own_columns(_downsampled(SparseTensor(None, coords).sites(), *sizes).coordinates)
+
+
+def conv3d(
+    input: SparseTensor,
+    weight: Tensor,
+    kernel_size: Any,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    dilation: Any = 1,
+    transposed: bool = False,
+    epsilon: float = 0.0,
+    mm_thresh: int = 0,
+    kmap_mode: str = "hashmap",
+) -> SparseTensor:
+    size, stride, dilation = (make_ntuple(each, 3) for each in (kernel_size, stride, dilation))
+    input.cmaps.setdefault(input.stride, input.coords)
+    if size == stride == ONES:
+        return convolution.pointwise(input, weight, bias)
+    if transposed and stride != ONES:
+        return convolution.invert(
+            input, weight, bias, input.kmaps, (convolution.over(input.stride, stride), size, stride, dilation)
+        )
+    fine, stencil = input.sites(), _stencil(size, times(input.stride, convolution.applied_dilation(dilation)))
+    if stride == ONES:
+        return convolution.convolve(input, weight, bias, fine, fine, stencil, transposed)
+    coarse = fine.derive((size, stride, input.stride), lambda: _downsampled(fine, size, stride, input.stride))
+    convolution.remember(input.kmaps, (input.stride, size, stride, dilation), input, coarse, stencil)
+    output = convolution.convolve(input, weight, bias, fine, coarse, stencil)
+    output.move_to(coarse, times(input.stride, stride))
+    output.cmaps.setdefault(output.stride, output.coords)
+    return output
+
+
+class Conv3d(convolution.BaseConv3d):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any = 3,
+        stride: Any = 1,
+        dilation: Any = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        config: Any = None,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, keeps_lone_tap=False
+        )
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        bias: Any = self.bias
+        return conv3d(input, self.kernel, self.kernel_size, bias, self.stride, self.dilation, self.transposed)
+
+
+def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
+    hashes = points.fnv_hash(coords, offsets, is_batch_first=False)
+    return (hashes >> 60 & 15) ^ (hashes & 2**60 - 1)
+
+
+def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:
+    """`idx_query` and the result are `[8, points]`."""
+    return reductions.trilinear_weights(coords[:, :3] / scale, idx_query.T).T.contiguous()
+
+
+def sparse_collate(inputs: Sequence[SparseTensor]) -> SparseTensor:
+    return utils.collate_tensors(SparseTensor, inputs)
+
+
+def sparse_collate_fn(inputs: Sequence[Any]) -> Any:
+    return utils.collate_dicts(sparse_collate, inputs)

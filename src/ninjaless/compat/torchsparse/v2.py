@@ -1,0 +1,232 @@
+"""TorchSparse 2.1: the batch is the first column, and striding divides the coordinates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ninjaless.compat.torchsparse import convolution, points, settings, utils
+from ninjaless.compat.torchsparse.convolution import ONES, times
+from ninjaless.compat.torchsparse.tensor import BaseTensor
+from ninjaless.compat.torchsparse.utils import make_ntuple
+from ninjaless.sparse import coordinates as grid
+from ninjaless.sparse import reductions
+from ninjaless.sparse.geometry import Stencil
+from ninjaless.sparse.maps import Sites
+
+Numbers = tuple[int, ...]
+
+
+class SparseTensor(BaseTensor):
+    IS_BATCH_FIRST = True
+
+    def __init__(self, feats: Any, coords: Any, stride: Any = 1, spatial_range: Any = None) -> None:
+        super().__init__(feats, coords, stride)
+        self.spatial_range = None if spatial_range is None else make_ntuple(spatial_range, 4)
+        self._caches = settings.new_cache()
+
+    def like(self, feats: Tensor) -> SparseTensor:
+        other = object.__new__(SparseTensor)
+        other.feats, other.coords, other.stride = feats, self.coords, self.stride
+        other.spatial_range, other._caches = self.spatial_range, self._caches
+        return other
+
+    @property
+    def known_sites(self) -> dict[int, Any]:
+        return self._caches.hashmaps
+
+    def dense(self) -> Tensor:
+        if self.spatial_range is None:
+            raise ValueError("spatial_range is None; give the SparseTensor one, as (batch, x, y, z)")
+        return to_dense(self.feats, self.coords, self.spatial_range)
+
+
+def to_dense(feats: Tensor, coords: Tensor, spatial_range: Any) -> Tensor:
+    return reductions.to_dense(feats, coords, make_ntuple(spatial_range, 4), "spatial_range")
+
+
+def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
+    joined = inputs[0].like(torch.cat([each.feats for each in inputs], 1))
+    joined.spatial_range = None  # as upstream, where it decides which voxels a later stride keeps
+    return joined
+
+
+class Window(NamedTuple):
+    size: Numbers
+    stride: Numbers
+    padding: Numbers
+
+    def stencil(self, padding: Numbers, dilation: Numbers = ONES) -> Stencil:
+        return utils.stencil_for(self.size, self.stride, times(padding, dilation), dilation)
+
+    def coarser(self, extents: Sequence[int]) -> Numbers:
+        return tuple((n + 2 * p - k) // s + 1 for n, k, s, p in zip(extents, *self, strict=True))
+
+    def finer(self, extents: Sequence[int]) -> Numbers:
+        return tuple((n - 1) * s - 2 * p + k for n, k, s, p in zip(extents, *self, strict=True))
+
+    @property
+    def tiles(self) -> bool:
+        return all(step in (1, side) for step, side in zip(self.stride, self.size, strict=True))
+
+
+def _divided(sites: Sites, stride: Numbers) -> Sites:
+    return Sites.among(sites.index.coordinates // sites.index.coordinates.new_tensor([1, *stride]))
+
+
+def _windowed(sites: Sites, window: Window, out_extents: Numbers | None, taps: Stencil) -> Sites:
+    """The cells whose window holds a voxel and lies in range. With no range, the batch's greatest voxel sets one."""
+    low, high = (bound[1:] for bound in sites.bounds)
+    first = [0, 0, 0]
+    if settings.state.allow_negative_coordinates:
+        first = [math.trunc((n + k - 1 - 2 * p) / s) for n, k, s, p in zip(low, *window, strict=True)]
+    last = [extent - 1 for extent in out_extents or window.coarser([top + 1 for top in high])]
+    for axis, (offsets, step) in enumerate(zip(taps.offsets, window.stride, strict=True)):
+        is_cut = low[axis] < first[axis] * step + offsets[0] or high[axis] > last[axis] * step + offsets[-1]
+        if is_cut and len(offsets) >= step and low[axis] <= high[axis]:
+            convolution.warn_once(
+                "This strided convolution drops voxels at the border, as TorchSparse 2.1's does and its checkpoints "
+                "expect. For a new model, call torchsparse.nn.functional.set_kmap_mode('hashmap') and use a "
+                "kernel_size equal to the stride, or give the input an ample spatial_range."
+            )
+    cells = grid.readers(sites.index.coordinates, window.stencil(window.padding))
+    return Sites.among(cells[grid.within(cells, first, last)])
+
+
+def _generated(sites: Sites, window: Window, out_extents: Numbers | None) -> Sites:
+    cells = grid.read_by(sites.index.coordinates, window.stencil(utils.centred(window.size))).flatten(0, 1)
+    if out_extents is not None:
+        cells[:, 1:] = cells[:, 1:].clamp(min=0).minimum(cells.new_tensor(out_extents) - 1)
+    return Sites.among(cells)
+
+
+def spdownsample(
+    _coords: Tensor,
+    stride: Any = 2,
+    kernel_size: Any = 2,
+    padding: Any = 0,
+    spatial_range: Any = None,
+    downsample_mode: str = "spconv",
+) -> Tensor:
+    sites, window = SparseTensor(None, _coords).sites(), _window(kernel_size, stride, padding)
+    if window.tiles or downsample_mode == "minkowski":
+        return _divided(sites, window.stride).coordinates
+    return _windowed(sites, window, _extents(spatial_range), window.stencil(window.padding)).coordinates
+
+
+def spupsample_generative(
+    _coords: Tensor, stride: Any = 2, kernel_size: Any = 2, padding: Any = 0, spatial_range: Any = None
+) -> Tensor:
+    sites = SparseTensor(None, _coords).sites()
+    return _generated(sites, _window(kernel_size, stride, padding), _extents(spatial_range)).coordinates.int()
+
+
+def _window(kernel_size: Any, stride: Any, padding: Any) -> Window:
+    return Window(make_ntuple(kernel_size, 3), make_ntuple(stride, 3), make_ntuple(padding, 3))
+
+
+def _extents(spatial_range: Any) -> Numbers | None:
+    return None if spatial_range is None else make_ntuple(spatial_range, 4)[1:]
+
+
+def conv3d(
+    input: SparseTensor,
+    weight: Tensor,
+    kernel_size: Any,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    config: Any = None,
+    transposed: bool = False,
+    generative: bool = False,
+    training: bool = False,
+) -> SparseTensor:
+    window, dilation, caches = _window(kernel_size, stride, padding), make_ntuple(dilation, 3), input._caches
+    caches.cmaps.setdefault(input.stride, (input.coords, input.spatial_range))
+    if window.size == window.stride == ONES:
+        return convolution.pointwise(input, weight, bias)
+    if transposed and not generative and window.stride != ONES:
+        key = convolution.over(input.stride, window.stride), window.size, window.stride, dilation
+        return convolution.invert(input, weight, bias, caches.kmaps, key)
+
+    sites, extents, spacing = input.sites(), _extents(input.spatial_range), convolution.applied_dilation(dilation)
+    centred = window.stencil(utils.centred(window.size), spacing)
+    is_fly = settings.geometry_mode("kmap_mode", config) == "hashmap_on_the_fly"
+    if transposed and generative:
+        extents = extents and window.finer(extents)
+        fine = sites.derive(("generated", window, extents), lambda: _generated(sites, window, extents))
+        # The taps point against the way that the cells were made, and checkpoints were trained so.
+        output = convolution.convolve(input, weight, bias, fine, sites, convolution.mirrored(centred), transposed=True)
+        output.move_to(fine, convolution.over(input.stride, window.stride))
+    elif window.stride == ONES:
+        extents = extents if transposed else extents and window.coarser(extents)
+        stencil = window.stencil((0, 0, 0), spacing) if is_fly and math.prod(window.size) % 2 == 0 else centred
+        output = convolution.convolve(input, weight, bias, sites, sites, stencil, transposed)
+    else:
+        extents, stencil = (
+            extents and window.coarser(extents),
+            window.stencil(window.padding, spacing) if is_fly else centred,
+        )
+        if not is_fly and (window.tiles or settings.geometry_mode("downsample_mode", config) == "minkowski"):
+            coarse = sites.derive(("divided", window.stride), lambda: _divided(sites, window.stride))
+        else:
+            rule = "windowed", window, extents, settings.state.allow_negative_coordinates
+            coarse = sites.derive(rule, lambda: _windowed(sites, window, extents, stencil))
+        convolution.remember(caches.kmaps, (input.stride, window.size, window.stride, dilation), input, coarse, stencil)
+        output = convolution.convolve(input, weight, bias, sites, coarse, stencil)
+        output.move_to(coarse, times(input.stride, window.stride))
+    output.spatial_range = extents and (input.spatial_range[0], *extents)  # type: ignore[index]
+    if generative or output.stride not in caches.cmaps:
+        caches.cmaps[output.stride] = output.coords, output.spatial_range
+    return output
+
+
+class Conv3d(convolution.BaseConv3d):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any = 3,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        generative: bool = False,
+        config: Any = None,
+    ) -> None:
+        if generative and not transposed:
+            raise ValueError("generative is True and transposed False; set transposed=True too")
+        window = _window(kernel_size, stride, padding)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, window.stride != ONES
+        )
+        self.padding = tuple((k - 1) // 2 if k % 2 and s == 1 else p for k, s, p in zip(*window, strict=True))
+        self.generative, self._config = generative, config
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        bias: Any = self.bias
+        geometry = self.stride, self.padding, self.dilation, self._config, self.transposed, self.generative
+        return conv3d(input, self.kernel, self.kernel_size, bias, *geometry)
+
+
+def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
+    return points.fnv_hash(coords, offsets, is_batch_first=True)
+
+
+def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:
+    """`idx_query` and the result are `[points, 8]`."""
+    return reductions.trilinear_weights(coords[:, :3] / scale, idx_query)
+
+
+def sparse_collate(inputs: Sequence[SparseTensor]) -> SparseTensor:
+    return utils.collate_tensors(SparseTensor, inputs)
+
+
+def sparse_collate_fn(inputs: Sequence[Any]) -> Any:
+    return utils.collate_dicts(sparse_collate, inputs)

@@ -1,0 +1,193 @@
+"""The public functions on sparse tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ninjaless.sparse import coordinates as grid
+from ninjaless.sparse import ops, reductions
+from ninjaless.sparse.geometry import LARGEST_COORDINATE, Stencil
+from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.tensor import Level, SparseTensor, check_same_voxels
+
+_CORNERS = Stencil(((0, 1),) * 3)
+
+
+def convolve(x: SparseTensor, weight: Tensor, bias: Tensor | None, stencil: Stencil, keeps_sites: bool) -> SparseTensor:
+    _check_sparse(x)
+    level = (
+        x.level
+        if keeps_sites
+        else x.level.sites.derive((stencil, x.shape, x.stride), lambda: _coarser(x.level, stencil))._replace(
+            finer=x.level
+        )
+    )
+    if keeps_sites and stencil.offsets == ((0,),) * 3:
+        return x.on(level, pointwise(x.features, weight, bias, x.coordinates))
+    return x.on(level, ops.convolve(x.features, weight, bias, x.level.sites.map_to(level.sites, stencil)))
+
+
+def pointwise(features: Tensor, weight: Tensor, bias: Tensor | None, coordinates: Tensor) -> Tensor:
+    """A convolution with one tap needs no map."""
+    ops.check(features, weight, bias, 1, coordinates)
+    dtype = features.dtype
+    return torch.nn.functional.linear(features, weight[0].T.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def _coarser(level: Level, stencil: Stencil) -> Level:
+    """Every cell whose window holds a voxel."""
+    cells = grid.readers(level.sites.index.coordinates, stencil)
+    shape: Any = level.shape
+    if shape is not None:  # the padding is minus the first offset
+        sides = zip(shape, stencil.offsets, stencil.stride, strict=True)
+        shape = tuple((size - 1 - axis[0] - axis[-1]) // step + 1 for size, axis, step in sides)
+        if min(shape) < 1:
+            raise ValueError(
+                f"the kernel is larger than the padded shape {level.shape}; use a smaller one, or more padding"
+            )
+        cells = cells[grid.within(cells, (0, 0, 0), [size - 1 for size in shape])]
+    stride: Any = tuple(a * b for a, b in zip(level.stride, stencil.stride, strict=True))
+    return Level(Sites.among(cells), shape, stride)
+
+
+def convolve_transposed(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None, stencil: Stencil, generative: bool, onto: SparseTensor | None
+) -> SparseTensor:
+    _check_sparse(x)
+    if onto is not None:
+        _check_sparse(onto)
+        level = onto.level
+    elif generative:
+        level = x.level.sites.derive(("generative", stencil, x.shape, x.stride), lambda: _finer(x.level, stencil))
+    elif x.level.finer and x.stride == tuple(a * b for a, b in zip(x.level.finer.stride, stencil.stride, strict=True)):
+        level = x.level.finer
+    else:
+        raise ValueError(
+            f"a transposed convolution of stride {stencil.stride} has nothing to invert: {x} does not come from a "
+            "convolution of that stride. Pass the tensor whose voxels you want as `onto`, or use generative=True."
+        )
+    if level.sites.coordinates.device != x.coordinates.device:
+        raise ValueError(
+            f"onto is on {level.sites.coordinates.device} and the input on {x.coordinates.device}; move one"
+        )
+    return x.on(
+        level, ops.convolve(x.features, weight, bias, level.sites.map_to(x.level.sites, stencil), transposed=True)
+    )
+
+
+def _finer(level: Level, stencil: Stencil) -> Level:
+    """Every cell that a voxel's window covers."""
+    cells = grid.read_by(level.sites.index.coordinates, stencil).flatten(0, 1)
+    shape: Any = level.shape
+    if shape is not None:
+        sides = zip(shape, stencil.offsets, stencil.stride, strict=True)
+        shape = tuple((size - 1) * step + axis[0] + axis[-1] + 1 for size, axis, step in sides)
+        cells = cells[grid.within(cells, (0, 0, 0), [size - 1 for size in shape])]
+    stride: Any = tuple(a // b if a % b == 0 else a / b for a, b in zip(level.stride, stencil.stride, strict=True))
+    sites = Sites.among(cells)
+    _ = sites.bounds  # before the narrowing could hide an overflow
+    return Level(Sites(sites.coordinates.int(), may_repeat=False), shape, stride)
+
+
+def voxelize(
+    points: Tensor, features: Tensor, voxel_size: float | Sequence[float], batch: Tensor | None = None
+) -> tuple[SparseTensor, Tensor]:
+    """The mean of the features in each occupied voxel, and each point's row there. Rows are sorted by coordinates.
+
+    `points` is `[count, 3]`, and `batch` gives each its sample. A point's voxel is `floor(point / voxel_size)`.
+    """
+    cells = _cells(_positions(points, voxel_size), batch)
+    if features.ndim != 2 or len(features) != len(points) or not features.is_floating_point():
+        raise ValueError(
+            f"features are {features.dtype} {tuple(features.shape)}; give floats [{len(points)}, channels]"
+        )
+    voxels, rows = grid.distinct(cells)
+    return SparseTensor.on(
+        Level(Sites(voxels, may_repeat=False)), reductions.by_group(features, rows, len(voxels), "mean")
+    ), rows
+
+
+def devoxelize(
+    x: SparseTensor, points: Tensor, voxel_size: float | Sequence[float], batch: Tensor | None = None
+) -> Tensor:
+    """Features at points, trilinear between the centres of the voxels that exist. Features get gradients; points none.
+
+    `voxel_size` is what `voxelize` was given; x's stride is taken into account.
+    """
+    _check_sparse(x)
+    positions = _positions(points, voxel_size)
+    positions = positions / positions.new_tensor(x.stride) - 0.5
+    rows = x.level.sites.index.rows_read_by(_cells(positions, batch), _CORNERS)
+    return reductions.interpolate(x.features, rows, reductions.trilinear_weights(positions, rows))
+
+
+def _positions(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
+    if not isinstance(points, Tensor) or points.ndim != 2 or points.shape[1] != 3:
+        raise ValueError(f"points are {getattr(points, 'shape', type(points).__name__)}; give a tensor [count, 3]")
+    sizes = list(voxel_size) if isinstance(voxel_size, Sequence) else [voxel_size] * 3
+    if len(sizes) != 3 or not all(0 < size < math.inf for size in sizes):
+        raise ValueError(f"voxel_size is {voxel_size!r}; give a positive number, or three")
+    precise = points.detach().to(torch.promote_types(points.dtype, torch.float32))
+    return precise / precise.new_tensor(sizes)
+
+
+def _cells(positions: Tensor, batch: Tensor | None) -> Tensor:
+    if batch is None:
+        batch = positions.new_zeros(len(positions), dtype=torch.int32)
+    if batch.shape != (len(positions),) or batch.is_floating_point():
+        raise ValueError(f"batch is {batch.dtype} {tuple(batch.shape)}; give {len(positions)} integers, one per point")
+    if not (is_inside := positions.abs() < LARGEST_COORDINATE).all():
+        point = int((~is_inside).any(1).nonzero()[0])
+        raise ValueError(
+            f"point {point} is at {positions[point].tolist()} voxels; "
+            "drop points that are not finite or over 2**30 voxels away"
+        )
+    return torch.cat([batch[:, None].int(), positions.floor().int()], 1)
+
+
+def global_pool(x: SparseTensor, mode: str = "mean", batch_size: int = 0) -> Tensor:
+    """`[batch, channels]`: the "mean", "max" or "sum" of each sample's rows, and zeros for a sample with none."""
+    _check_sparse(x)
+    if mode not in ("mean", "max", "sum"):
+        raise ValueError(f"mode is {mode!r}; use 'mean', 'max' or 'sum'")
+    _ = x.level.sites.bounds
+    return reductions.pool(x.features, x.coordinates[:, 0], mode, batch_size)
+
+
+def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """Join the channels of tensors that have the same voxels."""
+    check_same_voxels(tensors)
+    return tensors[0].on(tensors[0].level, torch.cat([each.features for each in tensors], 1))
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """A DataLoader's `collate_fn`. Sparse tensors become one, whose batch index is their place in the list.
+
+    Tuples and dicts are collated member by member, and anything else as PyTorch does.
+    """
+    from torch.utils.data._utils import collate as standard
+
+    return standard.collate(samples, collate_fn_map={**standard.default_collate_fn_map, SparseTensor: _collated})
+
+
+def _collated(samples: Sequence[SparseTensor], **_: Any) -> SparseTensor:
+    grids = {(each.shape, each.stride) for each in samples}
+    if len(grids) > 1 or any(each.coordinates[:, 0].any() for each in samples):
+        raise ValueError(f"samples have the shapes and strides {grids}; they must agree, and every batch index be 0")
+    cells = [
+        torch.nn.functional.pad(each.coordinates[:, 1:], (1, 0), value=place) for place, each in enumerate(samples)
+    ]
+    level = Level(Sites(torch.cat(cells)), *grids.pop())
+    return SparseTensor.on(level, torch.cat([each.features for each in samples]))
+
+
+def _check_sparse(x: object) -> None:
+    if not isinstance(x, SparseTensor):
+        raise TypeError(
+            f"the input is a {type(x).__name__}; wrap it in ninjaless.sparse.SparseTensor(features, coordinates)"
+        )

@@ -1,0 +1,58 @@
+"""Which cells a convolution reads, as plain data."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+Triple = tuple[int, int, int]
+
+LARGEST_COORDINATE = 2**30 - 1  # in magnitude; a tap's offset on top still fits int32
+LARGEST_OFFSET = 2**20
+MOST_TAPS = 4096
+
+
+class Stencil(NamedTuple):
+    """Target cell `t` reads the source cells `t * stride + offset`, one for each of the weight's taps."""
+
+    offsets: tuple[tuple[int, ...], ...]  # along x, y and z; the taps are all their combinations
+    stride: tuple[int, ...] = (1, 1, 1)
+    x_is_fastest: bool = False  # in the order of the taps; otherwise z is
+
+    @property
+    def taps(self) -> tuple[tuple[int, ...], ...]:
+        return _taps(self.offsets, self.x_is_fastest)
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether reversing the taps reverses their direction."""
+        return self.stride == (1, 1, 1) and all(axis == tuple(-o for o in reversed(axis)) for axis in self.offsets)
+
+
+@functools.lru_cache(maxsize=256)
+def _taps(offsets: tuple[tuple[int, ...], ...], x_is_fastest: bool) -> tuple[tuple[int, ...], ...]:
+    if x_is_fastest:
+        return tuple(tap[::-1] for tap in itertools.product(*reversed(offsets)))
+    return tuple(itertools.product(*offsets))
+
+
+def stencil_of(
+    kernel_size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int] = (1, 1, 1)
+) -> Stencil:
+    """As in `torch.nn.functional.conv3d`."""
+    if kernel_size[0] * kernel_size[1] * kernel_size[2] > MOST_TAPS:
+        raise ValueError(f"kernel_size is {tuple(kernel_size)}; use one of at most {MOST_TAPS} taps")
+    offsets = tuple(tuple(range(-p, k * d - p, d)) for k, p, d in zip(kernel_size, padding, dilation, strict=True))
+    if max(abs(number) for number in itertools.chain(stride, *offsets)) > LARGEST_OFFSET:
+        raise ValueError(f"stride {stride}, padding {padding} or dilation {dilation} spans over 2**20 cells; use less")
+    return Stencil(offsets, tuple(stride))
+
+
+def triple(value: Any, name: str, lowest: int = 1) -> Triple:
+    numbers = value if isinstance(value, tuple | list) else (value,) * 3
+    if len(numbers) != 3 or not all(isinstance(n, Integral) and int(n) >= lowest for n in numbers):
+        raise ValueError(f"{name} is {value!r}; give an int of at least {lowest}, or three of them")
+    return int(numbers[0]), int(numbers[1]), int(numbers[2])

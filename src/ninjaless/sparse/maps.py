@@ -1,0 +1,160 @@
+"""Sets of voxels, and the maps between them. Building either may wait for the GPU; using one does not."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ninjaless.sparse import coordinates as grid
+from ninjaless.sparse import torch_path
+from ninjaless.sparse.geometry import LARGEST_COORDINATE, Stencil
+from ninjaless.sparse.routing import kernels_for
+from ninjaless.sparse.tables import Pairs, Table
+
+Made = TypeVar("Made")
+MOST_VOXELS = 2**29  # a hash table's slots are counted in 32 bits
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+_serials = itertools.count()
+
+
+def check_coordinates(coordinates: object, columns: str = "batch, x, y, z") -> None:
+    if not isinstance(coordinates, Tensor):
+        raise TypeError(f"coordinates are a {type(coordinates).__name__}; give an integer tensor")
+    if coordinates.ndim != 2 or coordinates.shape[1] != 4:
+        raise ValueError(f"coordinates have shape {tuple(coordinates.shape)}; give four columns: {columns}")
+    if coordinates.dtype not in _INTEGERS:
+        raise ValueError(f"coordinates are {coordinates.dtype}; give integers, such as (points / size).floor().int()")
+    if len(coordinates) > MOST_VOXELS:
+        raise ValueError(f"coordinates have {len(coordinates)} rows; split the batch, to at most {MOST_VOXELS}")
+
+
+def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], Made]) -> Made:
+    """What `make` returns depends on data, so torch.compile must not trace it; and training may use it later."""
+    if key not in cache:
+        cache[key] = (torch.compiler.disable(_ordinarily) if torch.compiler.is_compiling() else _ordinarily)(make)
+    return cache[key]
+
+
+def _ordinarily(make: Callable[[], Made]) -> Made:
+    if not torch.is_inference_mode_enabled():
+        return make()
+    with torch.inference_mode(False):
+        return make()
+
+
+class Index:
+    """Finds rows by their coordinates. Of rows that have the same, it sees only the first.
+
+    `first_rows` and `places` are None if all differ. Otherwise they lead to the distinct voxels, in which maps
+    count, and back.
+    """
+
+    def __init__(self, coordinates: Tensor, may_repeat: bool) -> None:
+        self.coordinates, self._slots = coordinates, None
+        self.first_rows: Tensor | None = None
+        self.places: Tensor | None = None
+        if not may_repeat or ((kernels := kernels_for(coordinates.device)) and self._hashed(kernels)[-1].item() < 0):
+            return
+        voxels, places = grid.distinct(coordinates)
+        if len(voxels) < len(coordinates):
+            self.coordinates, self._slots = voxels, None
+            self.first_rows, self.places = grid.find(voxels, coordinates), places
+
+    def _hashed(self, kernels: Any) -> Any:
+        if self._slots is None:
+            self._slots = kernels.hash_table(self.coordinates)
+        return self._slots
+
+    def look_up(self, targets: Tensor, stencil: Stencil, divides: bool = False) -> tuple[Tensor, Tensor]:
+        """The keys and neighbours of a `Table`, by row."""
+        if kernels := kernels_for(targets.device):
+            return kernels.look_up(targets, self.coordinates, self._hashed(kernels), stencil, divides)
+        return torch_path.look_up(targets, self.coordinates, stencil, divides)
+
+    def rows_read_by(self, targets: Tensor, stencil: Stencil) -> Tensor:
+        """`[targets, taps]`, with -1 where there is no voxel."""
+        found = self.look_up(_packed(targets), stencil)[1].T
+        return found if self.first_rows is None else self.first_rows[found].where(found >= 0, -1).int()
+
+
+def _packed(coordinates: Tensor) -> Tensor:
+    """Kernels read a row as two 64-bit words."""
+    packed = coordinates.to(torch.int32).contiguous()
+    return packed.clone() if packed.storage_offset() % 4 else packed
+
+
+class Sites:
+    """Where a sparse tensor's rows lie, and all that has been worked out from that. The coordinates must not change."""
+
+    def __init__(self, coordinates: Tensor, may_repeat: bool = True) -> None:
+        self.coordinates, self.serial, self._may_repeat = coordinates, next(_serials), may_repeat
+        self._cache: dict[Any, Any] = {}
+
+    def __reduce__(self) -> Any:
+        return Sites, (self.coordinates, self._may_repeat)  # serials mean nothing in another process
+
+    @classmethod
+    def among(cls, coordinates: Tensor) -> Sites:
+        """The different ones, sorted."""
+        return cls(grid.distinct(coordinates)[0], may_repeat=False)
+
+    @cached_property
+    def bounds(self) -> grid.Bounds:
+        low, high = bounds = grid.bounds_of(self.coordinates)
+        if low[0] < 0 or max(-min(low), max(high)) > LARGEST_COORDINATE:
+            raise ValueError(
+                f"coordinates run from {low} to {high}; the batch index must not be negative, and all must be under "
+                "2**30 in magnitude. Check the order of the columns, or use larger voxels."
+            )
+        return bounds
+
+    @property
+    def index(self) -> Index:
+        return self.derive("index", self._checked_index)
+
+    def _checked_index(self) -> Index:
+        _ = self.bounds
+        return Index(_packed(self.coordinates), self._may_repeat)
+
+    def derive(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """`make` runs once. Its result must not refer to these sites, or only the garbage collector could free them."""
+        return remembered(self._cache, key, make)
+
+    def map_to(self, target: Sites, stencil: Stencil) -> KernelMap:
+        return self.derive(
+            (target.serial, stencil), lambda: KernelMap(self.index, target.index, stencil, target.bounds)
+        )
+
+
+class KernelMap:
+    """Which source rows each target row reads through each tap. Its parts are built when first needed."""
+
+    def __init__(self, source: Index, target: Index, stencil: Stencil, target_bounds: grid.Bounds) -> None:
+        reach = max(
+            max(-low, high) * step for low, high, step in zip(*target_bounds, (1, *stencil.stride), strict=True)
+        )
+        if reach > 3 * 2**29:
+            raise ValueError(f"coordinates times the stride {stencil.stride} reach {reach}; they must stay under 2**30")
+        self.source, self.target, self.stencil = source, target, stencil
+        self.is_symmetric = source is target and stencil.is_symmetric
+        self.taps = len(stencil.taps)
+        self._cache: dict[Any, Any] = {}
+
+    def table(self, backwards: bool) -> tuple[Table, bool]:
+        """By target, or by source if `backwards`; and whether its taps are in reverse."""
+        divides = backwards and not self.is_symmetric
+        return remembered(self._cache, divides, functools.partial(self._built, divides)), backwards and not divides
+
+    def pairs(self, backwards: bool) -> Pairs:
+        sources, targets, starts = remembered(self._cache, "pairs", lambda: Pairs.of(self.table(False)[0]))
+        return Pairs(targets, sources, starts) if backwards else Pairs(sources, targets, starts)
+
+    def _built(self, divides: bool) -> Table:
+        read, readers = (self.target, self.source) if divides else (self.source, self.target)
+        return Table.sorted_from(*read.look_up(readers.coordinates, self.stencil, divides))

@@ -1,0 +1,123 @@
+"""The kernels: in Triton's interpreter, compiled for every architecture, and on a GPU."""
+
+import pytest
+import torch
+
+import ninjaless
+from ninjaless import sparse
+from ninjaless.runtime.device import KNOWN_GPUS
+from ninjaless.sparse import torch_path
+from ninjaless.sparse.geometry import stencil_of
+from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.tables import Pairs, Table
+from tests.compiling import assert_fit_for, planned_launches
+from tests.sparse.problems import Problem, line, random_coordinates, summing
+from tests.sparse.test_convolution import cloud, network, results
+
+pytest.importorskip("triton")
+
+from ninjaless.sparse import kernel_path
+
+HALVES = (torch.float16, torch.bfloat16)
+kernel_devices = pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=pytest.mark.interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+@kernel_devices
+@pytest.mark.parametrize(("kernel", "stride"), [((3, 3, 3), (1, 1, 1)), ((2, 2, 2), (2, 2, 2)), ((5, 4, 3), (3, 1, 2))])
+def test_tables_are_those_of_the_pytorch_path(kernel, stride, where):
+    scale = 1 if where == "cpu" else 6
+    first, second = (
+        random_coordinates((6 * scale,) * 3, 0.3, device=where)
+        - torch.tensor([0, 3, 3, 3], dtype=torch.int32, device=where)
+        for _ in range(2)
+    )
+    stencil = stencil_of(kernel, stride, (1, 1, 0))
+    for divides in (False, True):
+        with ninjaless.force_path("triton"):
+            ours = Sites(first).index.look_up(second, stencil, divides)
+        torch.testing.assert_close(ours, torch_path.look_up(second, first, stencil, divides))
+
+
+@pytest.mark.interpreted
+def test_repeated_coordinates_are_noticed():
+    assert (
+        summing(sparse.Conv3d(1, 1, bias=False))(line([0, 1, 0], [1, 100, 10])).features.flatten().tolist() == [101] * 3
+    )
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 5, 8, 10])
+def test_interpreted(seed):
+    with ninjaless.force_path("triton"):
+        Problem.random(seed, (3, 20, 40), longest=3)._replace(density=0.1).check(
+            (torch.float16, torch.float32)[seed % 2]
+        )
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+def test_every_kernel_compiles(arch):
+    def empty(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    table = Table(empty(999), empty(999, dtype=torch.int64), empty(27, 999))
+    pairs = Pairs(empty(5000), empty(5000), empty(28, dtype=torch.int64))
+
+    def layers():
+        for divides in (False, True):
+            stencil = stencil_of((3 - divides,) * 3, (1, 1, 1), (1, 1, 1))
+            kernel_path.look_up(empty(999, 4), empty(999, 4), kernel_path.hash_table(empty(999, 4)), stencil, divides)
+        for depth, channels, dtype in [(256, 256, torch.bfloat16), (192, 96, torch.float16), (3, 200, torch.float32)]:
+            x, weight = empty(999, depth, dtype=dtype), empty(27, depth, channels, dtype=dtype)
+            out = kernel_path.convolve(x, weight, weight[0, 0], table, False, False)
+            kernel_path.convolve(out, weight, None, table, True, True)
+            kernel_path.weight_gradient(x, out, pairs, torch.float32)
+
+    launches = planned_launches(arch, layers)
+    assert len(launches) == 16
+    for launch in launches:
+        assert_fit_for(arch, launch, tensor_cores=launch.kernel.__name__ in ("gather_matmul", "multiply_runs"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(36))
+def test_on_a_gpu(seed):
+    with ninjaless.force_path("triton"):
+        Problem.random(seed, (3, 16, 32, 64, 96, 128, 256), longest=14).check(
+            (*HALVES, torch.float32)[seed % 3], "cuda"
+        )
+
+
+@pytest.mark.gpu
+def test_a_built_map_needs_no_sync_and_a_new_scan_no_kernel(monkeypatch):
+    model, graph = network().cuda(), torch.cuda.CUDAGraph()
+    results(model, cloud("cuda"))
+    monkeypatch.setattr("ninjaless.runtime.plans.Launch.compile", None)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results(model, x := cloud("cuda"))
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        replayed = results(model, x)
+    x.features.normal_()
+    graph.replay()
+    torch.testing.assert_close(replayed, results(model, x), atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
+def test_more_than_2_to_the_31_elements():
+    rows = 2**23 + 2
+    cells = torch.zeros(rows, 4, dtype=torch.int32, device="cuda")
+    cells[:, 1] = torch.arange(rows)
+    features = torch.zeros(rows, 256, dtype=torch.float16, device="cuda")
+    features[-20:].normal_()
+    layer = sparse.Conv3d(256, 256, (3, 1, 1), bias=False).cuda()
+
+    def ends(count):
+        x = features[-count:].requires_grad_()
+        out = layer(sparse.SparseTensor(x, cells[-count:])).features
+        x_grad, weight_grad = torch.autograd.grad(out, [x, layer.weight], out.detach())
+        return out[-30:].clone(), x_grad[-30:].clone(), weight_grad
+
+    torch.testing.assert_close(ends(rows), ends(40), atol=2e-3, rtol=2e-3)
