@@ -69,7 +69,8 @@ class CudaModule:
             except CompileError as error:
                 if "<" in name or name in self._declared:
                     raise
-                raise KeyError(f"{name!r} is no kernel; the source has: {', '.join(self._declared)}") from error
+                known = ", ".join(self._declared) or "none"
+                raise KeyError(f"{name!r} is no kernel; the source has: {known}") from error
         return self._kernels[name]
 
     def __getattr__(self, name: str) -> Kernel:

@@ -126,7 +126,7 @@ class SlangModule:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"{name!r} is no kernel or struct; the module has: {', '.join(vars(self).get('_members', ()))}"
+            f"{name!r} is no kernel or struct; the module has: {', '.join(vars(self).get('_members', ())) or 'none'}"
         )
 
     def _kernel(self, kernel_class: Any, symbol: str, declared: list[Any], is_derivative: bool) -> Any:

@@ -33,7 +33,7 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > SIZE_LIMIT:
         raise ValueError(f"{str(path)!r} is larger than {SIZE_LIMIT // 2**20} MiB; split the source")
     decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "latin_1"], threshold=1.0).best()
-    return str(decoded).replace("\r\n", "\n")
+    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def with_options(
