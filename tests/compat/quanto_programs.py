@@ -105,6 +105,11 @@ def training(device):
     for safe_merge in (False, True):
         with pytest.raises(RuntimeError, match="cannot be changed"):
             adapted.merge_and_unload(safe_merge=safe_merge)
+    model = frozen(network(), "qint8")
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        model[0].weight.data.add_(1)
+    model(x.cpu()).sum().backward()
+    torch.optim.AdamW(model.parameters()).step()
 
 
 def t5(device):

@@ -241,3 +241,34 @@ def test_what_programs_import(version, imports, torchsparse_of):
     torchsparse_of(version)
     exec(imports, {})
     assert importlib.metadata.version("torchsparse") == version
+
+
+def test_no_table_goes_stale_in_inference_mode(ts):
+    with torch.inference_mode():
+        x = ones(ts, along_x(0, 1, 2))
+        assert values(sums(ts, x, 3)) == [2, 3, 2]
+        x.C *= 2
+        assert values(sums(ts, x, 3)) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("version", ["1.4.0", "2.1.0"])
+def test_an_applied_dilation_also_widens_a_stride(version, torchsparse_of):
+    ts = torchsparse_of(version)
+    ts.backends.apply_dilation = True
+    x = ones(ts, ts.SparseTensor.own_columns(torch.tensor([[0, 4, 4, 4], [1, 0, 0, 0], [2, 9, 9, 9]])).tolist())
+    out = sums(ts, x, 3, 2, dilation=2, **({"padding": 1} if version == "2.1.0" else {}))
+    assert out.F[out.batch_column == 0].flatten().tolist() == [1] * 27
+
+
+def test_rows_that_do_not_match_are_never_dropped(ts):
+    x = ts.SparseTensor(torch.ones(9, 1), torch.zeros(5, 4, dtype=torch.int32))
+    for layer in (ts.nn.GroupNorm(1, 1), ts.nn.GlobalAvgPool(), ts.nn.Conv3d(1, 1, 1)):
+        with pytest.raises(ValueError, match="9 rows"):
+            layer(x)
+
+
+def test_a_hash_table_keeps_every_insertion(ts):
+    table = ts.backend.GPUHashTable(8)
+    for keys in ([5, 6], [7]):
+        table.insert_vals(torch.tensor(keys))
+    assert table.lookup_vals(torch.tensor([5, 6, 7, 8]))[:4].tolist() == [1, 2, 1, 0]

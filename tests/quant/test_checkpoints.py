@@ -211,3 +211,27 @@ def test_a_model_that_cannot_be_saved_writes_nothing(tmp_path):
     with pytest.raises(ValueError, match="not a whole tensor"):
         quant.save(copy.deepcopy(model).to("meta"), tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("exclude", [None, "lm_head"])
+@pytest.mark.parametrize("kind", ["T5", "Llama"])
+def test_transformers_models_with_a_tied_head(kind, exclude, tmp_path):
+    transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
+    if kind == "T5":
+        make, config = (
+            transformers.T5ForConditionalGeneration,
+            transformers.T5Config(vocab_size=50, d_model=64, d_ff=32, num_layers=1),
+        )
+    else:
+        sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+        make, config = transformers.LlamaForCausalLM, transformers.LlamaConfig(**sizes, tie_word_embeddings=True)
+    model, tokens = make(config).eval(), torch.arange(6)[None]
+    inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if kind == "T5" else {})
+    quant.quantize(model, "int8", exclude=exclude)
+    quant.save(model, tmp_path)
+    with accelerate.init_empty_weights():
+        loaded = make(transformers.AutoConfig.from_pretrained(tmp_path)).eval()
+    quant.load(loaded, tmp_path)
+    assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
+    assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == bool(exclude)
+    assert len({(tmp_path / name).stat().st_mode for name in ("model.safetensors", "generation_config.json")}) == 1

@@ -135,6 +135,8 @@ def test_no_write_to_the_weight_vanishes():
         lambda: layer.weight.add_(delta),
         lambda: layer.weight.data.copy_(delta),
         lambda: layer.weight.detach().mul_(2),
+        lambda: layer.weight.data[:8].add_(1),
+        lambda: layer.weight.T.chunk(2)[0].zero_(),
         lambda: layer.weight.__setitem__(0, 1),
         lambda: torch.add(delta, delta, out=layer.weight),
         lambda: setattr(layer.weight, "data", delta),
@@ -143,6 +145,7 @@ def test_no_write_to_the_weight_vanishes():
     for write in writes:
         with pytest.raises(RuntimeError, match="cannot be changed"):
             write()
+    assert torch.equal(layer.weight.T[3:5].reshape(-1).clone(), exact_weight(layer, torch.float32).T[3:5].flatten())
     assert torch.equal(layer.weight + 0, exact_weight(layer, torch.float32))
 
 
@@ -261,3 +264,27 @@ def sharded(rank):
 
 def test_fsdp2(tmp_path):
     on_two_ranks(__name__, "sharded", tmp_path)
+
+
+def test_float8_storage_spares_the_scales():
+    layer, x = layer_of(Problem("int8", 0, 8, 256, torch.float32, bias=False)), torch.randn(2, 256)
+    expected = layer(x)
+    assert torch.equal(layer.to(torch.float8_e4m3fn).float()(x), expected)
+
+
+def test_state_dicts_know_their_format_and_survive_float16():
+    with pytest.raises(RuntimeError, match="are float8_e4m3fn in the state dict, and the layer is int8"):
+        network("int8").load_state_dict(network("float8").state_dict())
+    source, target = network("float8_e5m2"), network("float8_e5m2").half()
+    target.load_state_dict(source.state_dict())
+    assert worst_row_error(exact_weight(target[0]), exact_weight(source[0])) < 1e-3
+
+
+class Subclass(nn.Linear):
+    pass
+
+
+def test_a_subclass_pickles():
+    layer, x = Subclass(8, 8), torch.ones(8)
+    quant.quantize(layer)
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), layer(x))

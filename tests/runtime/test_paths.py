@@ -35,7 +35,7 @@ def test_a_forced_path_is_taken_or_refused():
 
 
 def test_an_unknown_path_is_refused():
-    with pytest.raises(ValueError, match="path is 'cuda'; use one of"), ninjaless.force_path("cuda"):
+    with pytest.raises(ValueError, match="path is 'fastest'; use one of"), ninjaless.force_path("fastest"):
         pass
     assert "NINJALESS_PATH is 'fast'" in start_python("import ninjaless", NINJALESS_PATH="fast").communicate()[1]
 

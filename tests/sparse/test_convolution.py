@@ -97,6 +97,15 @@ def test_a_built_map_compiles_whole(device):
     torch.testing.assert_close(results(torch.compile(model, backend="aot_eager"), fresh), expected)
 
 
+def test_new_scans_do_not_exhaust_the_compiler():
+    torch.compiler.reset()
+    model = network()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        for x in (cloud() for _ in range(10)):
+            torch.testing.assert_close(model(x).features, compiled(x).features)
+
+
 def test_opcheck(device):
     layer, x = sparse.Conv3d(4, 8, 3, 2).to(device), cloud(device)
     map = x.level.sites.map_to(layer(x).level.sites, layer._stencil)

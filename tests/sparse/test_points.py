@@ -88,3 +88,11 @@ def test_collate():
     assert (batch["scan"].coordinates[:, :2].tolist(), batch["label"].tolist()) == ([[0, 3], [0, 4], [1, 5]], [1, 2])
     with pytest.raises(ValueError, match="every batch index be 0"):
         sparse.collate([batch["scan"]])
+
+
+@pytest.mark.parametrize("kernel_size", [2, 3])
+def test_devoxelize_knows_where_a_strided_cell_lies(kernel_size):
+    cells = random_coordinates((32, 16, 16), 1, samples=1)
+    x, layer = sparse.SparseTensor(cells[:, 1:2] + 0.5, cells), sparse.Conv3d(1, 1, kernel_size, 2, bias=False)
+    torch.nn.init.constant_(layer.weight, kernel_size**-3)
+    assert sparse.devoxelize(layer(layer(x)), torch.tensor([[16.0, 8, 8]]), torch.ones(3)).item() == pytest.approx(16)

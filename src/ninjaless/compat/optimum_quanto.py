@@ -28,7 +28,8 @@ def patch(quanto: Any) -> None:
     qbits.WeightQBitsTensor.dequantize = _dequantize(qbits.WeightQBitsTensor.dequantize)
     quanto.AbsmaxOptimizer.optimize = _absmax(quanto.AbsmaxOptimizer.optimize)
     for kind in (qbits.WeightQBitsTensor, qbytes.WeightQBytesTensor):
-        kind.__iadd__ = kind.__isub__ = _refuse_writing
+        kind.__iadd__ = kind.__isub__ = kind.__imul__ = kind.__setitem__ = _refuse_writing
+        kind.add_ = kind.sub_ = kind.mul_ = kind.addmm_ = _update
         kind.data, kind.copy_ = property(Tensor.detach, _set_data), _copy
 
 
@@ -124,6 +125,13 @@ def _refuse_writing(*_: Any) -> None:
         "a frozen quanto weight cannot be changed, and quanto would drop this update silently. "
         "Merge a LoRA into the float model, and quantize afterwards."
     )
+
+
+def _update(self: Any, *_: Any, **__: Any) -> Any:
+    """An optimizer's step on a frozen weight does nothing, as programs expect. Any other update is a merge."""
+    if self.grad is None:
+        _refuse_writing()
+    return self
 
 
 def _copy(self: Any, source: Any, non_blocking: bool = False) -> Any:

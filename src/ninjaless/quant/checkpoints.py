@@ -18,7 +18,7 @@ from torch.nn import Module, Parameter
 from ninjaless.quant import encoding, folders, models, stored
 from ninjaless.quant.formats import FORMATS, Encoded, Format, format_named
 from ninjaless.quant.models import CALIBRATED_SCALES
-from ninjaless.quant.nn import QuantizedLayer
+from ninjaless.quant.nn import OWN_KEYS, QuantizedLayer
 from ninjaless.quant.progress import with_progress
 from ninjaless.runtime.ops import is_distributed
 
@@ -49,7 +49,7 @@ def save(model: Module, folder: str | os.PathLike[str], *, max_shard_bytes: int 
     for name, layer in model.named_modules(remove_duplicate=False):
         calibration = getattr(layer, "calibrated_format", None) if hasattr(layer, "input_scale") else None
         if isinstance(layer, QuantizedLayer):
-            for field in Encoded._fields:
+            for field in OWN_KEYS:
                 tensors.pop(_key(name, field), None)
             own = {} if calibration else {key: layer.scale.new_ones(()) for key in CALIBRATED_SCALES}
             own |= stored.to_stored(layer.encoded, FORMATS[layer.format], layer.weight_shape)
@@ -62,23 +62,23 @@ def save(model: Module, folder: str | os.PathLike[str], *, max_shard_bytes: int 
     if not entries:
         raise ValueError("model has no quantized layer; call ninjaless.quant.quantize(model) first")
     stem = folders.DIFFUSERS_STEM if hasattr(model, "save_config") else folders.TRANSFORMERS_STEM
-    folders.write(Path(folder), stem, tensors, entries, _config_text(model), max_shard_bytes or math.inf)
+    folders.write(Path(folder), stem, tensors, entries, _configs(model), max_shard_bytes or math.inf)
 
 
 def _spelled(weights: str | None, activations: str | None) -> dict[str, str]:
     return {key: f"q{name}" if name else "none" for key, name in (("weights", weights), ("activations", activations))}
 
 
-def _config_text(model: Any) -> str | None:
+def _configs(model: Any) -> dict[str, str]:
     if hasattr(model, "save_config"):  # diffusers
-        return model.to_json_string()
+        return {"config.json": model.to_json_string()}
     if not hasattr(model, "save_pretrained") or not hasattr(getattr(model, "config", None), "to_json_string"):
-        return None
+        return {}
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    if isinstance(model.get_output_embeddings(), QuantizedLayer):
-        config.tie_word_embeddings = False
-    return config.to_json_string()
+    models.untie_head(model, config)
+    configs = {"config.json": config, "generation_config.json": getattr(model, "generation_config", None)}
+    return {name: each.to_json_string() for name, each in configs.items() if each is not None}
 
 
 def load(model: Module, folder: str | os.PathLike[str], *, device: torch.device | str | None = None) -> None:
@@ -113,6 +113,11 @@ def load(model: Module, folder: str | os.PathLike[str], *, device: torch.device 
 def _entries(source: folders.Folder, model: Module) -> dict[str, Entry]:
     if (layers := source.quantization_map()) is not None:
         return {name: _entry(name, given) for name, given in layers.items()}
+    if any(key.rpartition(".")[2] == "codes" for key in source.tensors):
+        raise ValueError(
+            "it holds a quantized model's state dict, as from save_pretrained. Quantize the model in the same way and "
+            "use load_state_dict; to get a checkpoint, call ninjaless.quant.save"
+        )
     settings = source.config().get("quantization_config")
     if not isinstance(settings, dict) or settings.get("quant_method") != "quanto":
         raise ValueError(
@@ -181,7 +186,7 @@ class _Loader:
         if not isinstance(layer, QuantizedLayer) and (obstacle := models.obstacle_to_quantizing(layer)):
             raise ValueError(f"layer {name!r} {obstacle}")
         shape, like = tuple(layer.weight.shape), torch.empty(0, dtype=layer.weight.dtype, device=layer.weight.device)
-        for field in ("weight", *Encoded._fields):
+        for field in ("weight", *OWN_KEYS):
             self._unfilled.pop(_key(name, field), None)
 
         if _key(name, "weight") in self._unused:  # saved before quanto's `freeze`
@@ -228,8 +233,8 @@ class _Loader:
     def _plan_floats(self) -> list[Callable[[], None]]:
         """Tied tensors stay tied, and may be stored under any of their names."""
         names: dict[int, list[str]] = {}
-        for key, tensor in self._unfilled.items():
-            names.setdefault(id(self._tied_to(key) if key not in self._unused else tensor), []).append(key)
+        for key in self._unfilled:
+            names.setdefault(id(self._tied_to(key)), []).append(key)
         steps: list[Callable[[], None]] = []
         for keys in names.values():
             shape = tuple(self._unfilled[keys[0]].shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Mapping
@@ -101,14 +102,19 @@ def _shards(index: Path) -> list[Path]:
 
 
 def write(
-    path: Path, stem: str, tensors: Mapping[str, Tensor], layers: dict[str, Any], config: str | None, shard_bytes: float
+    path: Path,
+    stem: str,
+    tensors: Mapping[str, Tensor],
+    layers: dict[str, Any],
+    configs: dict[str, str],
+    shard_bytes: float,
 ) -> None:
     """Renaming the weights file, or the shards' index, replaces the checkpoint; the map is also inside the weights."""
     path.mkdir(parents=True, exist_ok=True)
     shards, single, index = _divided(tensors, shard_bytes), f"{stem}.safetensors", f"{stem}.safetensors.index.json"
     tag = uuid.uuid4().hex[:8]  # so that no shard of the old checkpoint is overwritten
     names = [f"{stem}-{n + 1:05}-of-{len(shards):05}-{tag}.safetensors" for n in range(len(shards))]
-    texts = dict.fromkeys(MAP_NAMES, json.dumps(layers, indent=1)) | ({"config.json": config} if config else {})
+    texts = dict.fromkeys(MAP_NAMES, json.dumps(layers, indent=1)) | configs
     if len(shards) == 1:
         names = [single]
     else:
@@ -123,6 +129,7 @@ def write(
         for name, text in texts.items():
             Path(drafts, name).write_text(text, encoding="utf-8")
         for name in [*names, *texts]:
+            shutil.copymode(Path(drafts, MAP_NAMES[0]), Path(drafts, name))  # safetensors makes its files private
             with Path(drafts, name).open("rb+") as draft:
                 os.fsync(draft.fileno())
         outdated = [path / single]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -51,6 +52,8 @@ def quantize(
         raise ValueError(
             f"include is {include!r}, which leaves no Linear or Conv2d; see model.named_modules() for names"
         )
+    if not layers:
+        warnings.warn("nothing was quantized: the model has no Linear or Conv2d outside `exclude`.", stacklevel=2)
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, QuantizedLayer)}
     for name, layer in layers.items():
         if obstacle := obstacle_to_quantizing(layer):
@@ -62,6 +65,7 @@ def quantize(
 def dequantize(model: Module) -> None:
     """Turn every quantized layer back into a float one, in place, with the weights that its codes stand for."""
     check_model(model)
+    untie_head(model, getattr(model, "config", None))
     layers = [layer for layer in model.modules() if isinstance(layer, QuantizedLayer)]
     for layer in with_progress(layers, "Dequantizing"):
         weight, layer.__class__ = layer.dequantized(), layer.float_class  # type: ignore[assignment]
@@ -69,6 +73,16 @@ def dequantize(model: Module) -> None:
             if hasattr(layer, name):
                 delattr(layer, name)
         layer.weight = Parameter(weight)  # type: ignore[misc]
+
+
+def untie_head(model: Any, config: Any) -> None:
+    """A quantized head no longer shares a transformers model's embedding, and must not be tied to it again.
+
+    In encoder-decoders such as T5 that flag also scales the logits, so there it stays.
+    """
+    is_tied = hasattr(model, "get_output_embeddings") and getattr(config, "tie_word_embeddings", False)
+    if is_tied and isinstance(model.get_output_embeddings(), QuantizedLayer):
+        config.tie_word_embeddings = getattr(config, "is_encoder_decoder", False)
 
 
 def check_model(model: object) -> None:
@@ -106,7 +120,12 @@ def _quantized_class(float_class: Any) -> Any:
     base, quantized = next(pair for pair in QUANTIZED_CLASSES.items() if issubclass(float_class, pair[0]))
     if float_class.__module__.startswith("torch.") and float_class.forward is base.forward:
         return quantized
-    return type(f"Quantized{float_class.__name__}", (float_class, quantized), {})  # its own forward still runs
+    methods = {"__reduce_ex__": lambda self, _: (_blank, (float_class,), self.__getstate__())}  # pickle cannot name it
+    return type(f"Quantized{float_class.__name__}", (float_class, quantized), methods)  # its own forward still runs
+
+
+def _blank(float_class: Any) -> Any:
+    return object.__new__(_quantized_class(float_class))
 
 
 def _patterns(given: Patterns, argument: str) -> list[str]:

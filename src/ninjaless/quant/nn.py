@@ -15,6 +15,8 @@ from ninjaless.quant.formats import FORMATS, Encoded, Layout
 
 __all__ = ["QuantizedConv2d", "QuantizedLinear"]
 
+OWN_KEYS = (*Encoded._fields, "format")  # of a state dict
+
 
 class QuantizedLayer(torch.nn.Module):
     """The fields of `Encoded` are frozen parameters, so that whatever moves or shards parameters takes them along."""
@@ -34,7 +36,7 @@ class QuantizedLayer(torch.nn.Module):
     @property
     def weight(self) -> Tensor:
         # A compiler drops the dequantizing if only the dtype is read.
-        return self.dequantized() if torch.compiler.is_compiling() else weight_view.WeightView(self)
+        return self.dequantized() if torch.compiler.is_compiling() else weight_view.WeightView.of(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -57,10 +59,29 @@ class QuantizedLayer(torch.nn.Module):
         return f"{super().extra_repr()}, weights={self.format}" + ", activations=float8" * self.rounds_to_float8
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        may_narrow = type(self.scale) is Parameter and self.scale.dtype != torch.float16
-        if may_narrow and fn(self.scale.new_empty(0)).dtype == torch.float16:
+        if type(self.scale) is not Parameter:  # sharded
+            return super()._apply(fn, recurse)
+        probe = fn(self.scale.new_empty(0))
+        if probe.dtype == torch.float16 != self.scale.dtype:
             self.codes.data, self.scale.data, _ = encoding.fit_for_float16(self.encoded, FORMATS[self.format])
-        return super()._apply(fn, recurse)
+        kept = (self.scale, self.shift) if probe.itemsize == 1 else ()  # float8 storage would turn scales to zero
+        return super()._apply(lambda t: t.to(probe.device) if any(t is each for each in kept) else fn(t), recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}format"] = torch.tensor(list(self.format.encode()), dtype=torch.uint8, device="cpu")
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """Codes are bytes in every format, so their shapes and dtypes cannot show a mismatch."""
+        name = state.pop(f"{prefix}format", None)
+        if name is not None and (format := bytes(name.tolist()).decode()) != self.format:
+            rest[-1].append(f"{prefix}codes are {format} in the state dict, and the layer is {self.format}")
+            return
+        codes, scale = state.get(f"{prefix}codes"), state.get(f"{prefix}scale")
+        if codes is not None and scale is not None and self.scale.dtype == torch.float16 != scale.dtype:
+            fitted = encoding.fit_for_float16(Encoded(codes, scale, None), FORMATS[self.format])
+            state[f"{prefix}codes"], state[f"{prefix}scale"] = fitted.codes, fitted.scale
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc, override]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,13 +21,12 @@ _CORNERS = Stencil(((0, 1),) * 3)
 
 def convolve(x: SparseTensor, weight: Tensor, bias: Tensor | None, stencil: Stencil, keeps_sites: bool) -> SparseTensor:
     _check_sparse(x)
-    level = (
-        x.level
-        if keeps_sites
-        else x.level.sites.derive((stencil, x.shape, x.stride), lambda: _coarser(x.level, stencil))._replace(
-            finer=x.level
+    level = x.level
+    if not keeps_sites:
+        coarser = level.sites.derive(
+            (stencil, x.shape, x.stride, level.centre), functools.partial(_coarser, level, stencil)
         )
-    )
+        level = Level(coarser.sites, coarser.shape, coarser.stride, coarser.centre, finer=level)
     if keeps_sites and stencil.offsets == ((0,),) * 3:
         return x.on(level, pointwise(x.features, weight, bias, x.coordinates))
     return x.on(level, ops.convolve(x.features, weight, bias, x.level.sites.map_to(level.sites, stencil)))
@@ -52,7 +52,7 @@ def _coarser(level: Level, stencil: Stencil) -> Level:
             )
         cells = cells[grid.within(cells, (0, 0, 0), [size - 1 for size in shape])]
     stride: Any = tuple(a * b for a, b in zip(level.stride, stencil.stride, strict=True))
-    return Level(Sites.among(cells), shape, stride)
+    return Level(Sites.among(cells), shape, stride, _shifted(level.centre, stencil, level.stride))
 
 
 def convolve_transposed(
@@ -63,7 +63,9 @@ def convolve_transposed(
         _check_sparse(onto)
         level = onto.level
     elif generative:
-        level = x.level.sites.derive(("generative", stencil, x.shape, x.stride), lambda: _finer(x.level, stencil))
+        level = x.level.sites.derive(
+            ("generative", stencil, x.shape, x.stride, x.level.centre), lambda: _finer(x.level, stencil)
+        )
     elif x.level.finer and x.stride == tuple(a * b for a, b in zip(x.level.finer.stride, stencil.stride, strict=True)):
         level = x.level.finer
     else:
@@ -91,7 +93,19 @@ def _finer(level: Level, stencil: Stencil) -> Level:
     stride: Any = tuple(a // b if a % b == 0 else a / b for a, b in zip(level.stride, stencil.stride, strict=True))
     sites = Sites.among(cells)
     _ = sites.bounds  # before the narrowing could hide an overflow
-    return Level(Sites(sites.coordinates.int(), may_repeat=False), shape, stride)
+    return Level(
+        Sites(sites.coordinates.int(), may_repeat=False),
+        shape,
+        stride,
+        _shifted(level.centre, stencil, [-step for step in stride]),
+    )
+
+
+def _shifted(centre: Sequence[float], stencil: Stencil, steps: Sequence[float]) -> tuple[float, ...]:
+    """By the middle of the stencil."""
+    return tuple(
+        at + step * (axis[0] + axis[-1]) / 2 for at, axis, step in zip(centre, stencil.offsets, steps, strict=True)
+    )
 
 
 def voxelize(
@@ -102,6 +116,8 @@ def voxelize(
     `points` is `[count, 3]`, and `batch` gives each its sample. A point's voxel is `floor(point / voxel_size)`.
     """
     cells = _cells(_positions(points, voxel_size), batch)
+    if not isinstance(features, Tensor):
+        raise TypeError(f"features are a {type(features).__name__}; give a tensor")
     if features.ndim != 2 or len(features) != len(points) or not features.is_floating_point():
         raise ValueError(
             f"features are {features.dtype} {tuple(features.shape)}; give floats [{len(points)}, channels]"
@@ -121,7 +137,7 @@ def devoxelize(
     """
     _check_sparse(x)
     positions = _positions(points, voxel_size)
-    positions = positions / positions.new_tensor(x.stride) - 0.5
+    positions = (positions - positions.new_tensor(x.level.centre)) / positions.new_tensor(x.stride)
     rows = x.level.sites.index.rows_read_by(_cells(positions, batch), _CORNERS)
     return reductions.interpolate(x.features, rows, reductions.trilinear_weights(positions, rows))
 
@@ -129,7 +145,8 @@ def devoxelize(
 def _positions(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
     if not isinstance(points, Tensor) or points.ndim != 2 or points.shape[1] != 3:
         raise ValueError(f"points are {getattr(points, 'shape', type(points).__name__)}; give a tensor [count, 3]")
-    sizes = list(voxel_size) if isinstance(voxel_size, Sequence) else [voxel_size] * 3
+    given = torch.as_tensor(voxel_size, dtype=torch.float64, device="cpu")
+    sizes = (given if given.ndim else given.expand(3)).flatten().tolist()
     if len(sizes) != 3 or not all(0 < size < math.inf for size in sizes):
         raise ValueError(f"voxel_size is {voxel_size!r}; give a positive number, or three")
     precise = points.detach().to(torch.promote_types(points.dtype, torch.float32))
@@ -176,9 +193,9 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 def _collated(samples: Sequence[SparseTensor], **_: Any) -> SparseTensor:
-    grids = {(each.shape, each.stride) for each in samples}
+    grids = {(each.shape, each.stride, each.level.centre) for each in samples}
     if len(grids) > 1 or any(each.coordinates[:, 0].any() for each in samples):
-        raise ValueError(f"samples have the shapes and strides {grids}; they must agree, and every batch index be 0")
+        raise ValueError(f"samples have the grids {grids}; they must agree, and every batch index be 0")
     cells = [
         torch.nn.functional.pad(each.coordinates[:, 1:], (1, 0), value=place) for place, each in enumerate(samples)
     ]

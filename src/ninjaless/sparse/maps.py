@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -20,7 +19,6 @@ from ninjaless.sparse.tables import Pairs, Table
 Made = TypeVar("Made")
 MOST_VOXELS = 2**29  # a hash table's slots are counted in 32 bits
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
-_serials = itertools.count()
 
 
 def check_coordinates(coordinates: object, columns: str = "batch, x, y, z") -> None:
@@ -93,11 +91,11 @@ class Sites:
     """Where a sparse tensor's rows lie, and all that has been worked out from that. The coordinates must not change."""
 
     def __init__(self, coordinates: Tensor, may_repeat: bool = True) -> None:
-        self.coordinates, self.serial, self._may_repeat = coordinates, next(_serials), may_repeat
+        self.coordinates, self._may_repeat = coordinates, may_repeat
         self._cache: dict[Any, Any] = {}
 
     def __reduce__(self) -> Any:
-        return Sites, (self.coordinates, self._may_repeat)  # serials mean nothing in another process
+        return Sites, (self.coordinates, self._may_repeat)  # the rest is made again
 
     @classmethod
     def among(cls, coordinates: Tensor) -> Sites:
@@ -127,9 +125,11 @@ class Sites:
         return remembered(self._cache, key, make)
 
     def map_to(self, target: Sites, stencil: Stencil) -> KernelMap:
-        return self.derive(
-            (target.serial, stencil), lambda: KernelMap(self.index, target.index, stencil, target.bounds)
-        )
+        # The key names no target, or torch.compile would compile again for each scan.
+        place, make = 0, lambda: KernelMap(self.index, target.index, stencil, target.bounds)
+        while (known := self.derive((stencil, place), make)).target is not target.index:
+            place += 1
+        return known
 
 
 class KernelMap:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch.nn import Parameter
@@ -29,7 +30,7 @@ class _Convolution(torch.nn.Module):
         bias: bool,
     ) -> None:
         super().__init__()
-        if not all(isinstance(count, int) and count > 0 for count in (in_channels, out_channels)):
+        if not all(isinstance(count, Integral) and count > 0 for count in (in_channels, out_channels)):
             raise ValueError(f"the channels are {in_channels!r} and {out_channels!r}; give positive ints")
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size, self.stride = triple(kernel_size, "kernel_size"), triple(stride, "stride")

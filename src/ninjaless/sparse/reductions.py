@@ -11,6 +11,7 @@ from torch.nn import functional
 
 def by_group(features: Tensor, groups: Tensor, count: int, mode: str = "sum") -> Tensor:
     """The "sum" or "mean" of each of `count` groups; zeros for an empty one. A group outside that range is ignored."""
+    _check_rows(features, groups)
     if not count or not len(features):
         return features[:0].sum(0).expand(count, -1).clone()
     sorted_groups, rows = groups.long().where(groups >= 0, count).clamp(max=count).sort(stable=True)
@@ -35,6 +36,7 @@ def trilinear_weights(positions: Tensor, rows: Tensor) -> Tensor:
 
 def samples(features: Tensor, batch: Tensor, count: int = 0) -> tuple[tuple[Tensor, ...], Tensor]:
     """Each sample's rows, and the order that they were taken in."""
+    _check_rows(features, batch)
     order = batch.argsort(stable=True)
     return features[order].split(batch.long().bincount(minlength=count).tolist()), order
 
@@ -66,6 +68,7 @@ def group_norm(features: Tensor, batch: Tensor, layer: torch.nn.GroupNorm) -> Te
 
 def to_dense(features: Tensor, coordinates: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
     """`[*shape, channels]`. Rows that share a cell are added. `name` is what the user calls the shape."""
+    _check_rows(features, coordinates)
     extents = torch.tensor(shape, device=coordinates.device)
     if (outside := ((coordinates < 0) | (coordinates >= extents)).any(1)).any():
         raise ValueError(
@@ -75,6 +78,11 @@ def to_dense(features: Tensor, coordinates: Tensor, shape: tuple[int, ...], name
     return features.new_zeros(*shape, features.shape[1]).index_put_(
         tuple(coordinates.long().T), features, accumulate=True
     )
+
+
+def _check_rows(features: Tensor, index: Tensor) -> None:
+    if len(features) != len(index):
+        raise ValueError(f"features have {len(features)} rows and their coordinates {len(index)}; give one of each")
 
 
 def _precise(features: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ class Level(NamedTuple):
     sites: Sites
     shape: Triple | None = None
     stride: Triple = (1, 1, 1)
+    centre: tuple[float, ...] = (0.5, 0.5, 0.5)  # of cell 0's window, on the grid that the network started from
     finer: Level | None = None
 
 

@@ -57,6 +57,7 @@ def by_tap(weight: Tensor) -> Tensor:
 
 
 def pointwise(input: BaseTensor, weight: Tensor, bias: Tensor | None) -> Any:
+    input.check_coords()
     return input.like(functional.pointwise(input.feats, by_tap(weight), bias, input.coords))
 
 
@@ -77,7 +78,7 @@ def convolve(
 def remember(kmaps: dict[Any, Any], key: tuple[Any, ...], input: BaseTensor, coarse: Sites, stencil: Stencil) -> None:
     """Keep what a transposed convolution needs to invert this one."""
     place = {name: value for name, value in vars(input).items() if name in ("coords", "stride", "spatial_range")}
-    kmaps.setdefault(key, {})[coarse.serial] = place, input.sites(), stencil
+    kmaps.setdefault(key, {})[coarse] = place, input.sites(), stencil
 
 
 def invert(input: BaseTensor, weight: Tensor, bias: Tensor | None, kmaps: dict[Any, Any], key: tuple[Any, ...]) -> Any:
@@ -87,7 +88,7 @@ def invert(input: BaseTensor, weight: Tensor, bias: Tensor | None, kmaps: dict[A
             f"with the same took a tensor of stride {key[0]} on these caches. Run one first, and hand the caches on."
         )
     coarse, known = input.sites(), kmaps[key]
-    place, fine, stencil = known.get(coarse.serial) or next(reversed(known.values()))
+    place, fine, stencil = known.get(coarse) or next(reversed(known.values()))
     output = convolve(input, weight, bias, fine, coarse, stencil, transposed=True)
     vars(output).update(place)
     return output

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,24 +56,27 @@ class GPUHashTable:
     """It grows as needed, so its capacity is ignored. Look-ups give 1 + the row, or 0, padded to 128 rows."""
 
     def __init__(self, *capacity: Any) -> None:
-        self._inserted: Any = None
+        self._inserted: list[Any] = []
 
     def insert_coords(self, coords: Tensor) -> None:
         check_coordinates(coords, "x, y, z, batch")
-        self._inserted = Sites(coords.roll(1, 1))
+        self._inserted.append(Sites(coords.roll(1, 1)))
 
     def lookup_coords(self, coords: Tensor, kernel_size: Any, stride: Any, kernel_volume: Any) -> Tensor:
         check_coordinates(coords, "x, y, z, batch")
         size = utils.make_ntuple(kernel_size, 3)
         stencil = utils.stencil_for(size, utils.make_ntuple(stride, 3), utils.centred(size), (1, 1, 1))
-        return _padded(self._inserted.index.rows_read_by(coords.roll(1, 1), stencil))
+        return self._latest(lambda sites: sites.index.rows_read_by(coords.roll(1, 1), stencil))
 
     def insert_vals(self, keys: Tensor) -> None:
-        self._inserted = keys.clone()
+        self._inserted.append(keys.clone())
 
     def lookup_vals(self, keys: Tensor) -> Tensor:
-        return _padded(grid.find_keys(keys, self._inserted))
+        return self._latest(functools.partial(grid.find_keys, keys))
 
-
-def _padded(rows: Tensor) -> Tensor:
-    return torch.cat([rows + 1, rows.new_zeros(-len(rows) % 128, *rows.shape[1:])]).int()
+    def _latest(self, find: Callable[[Any], Tensor]) -> Tensor:
+        """Each insertion counts its rows from 0."""
+        if not self._inserted:
+            raise ValueError("the hash table is empty; call insert_coords or insert_vals first")
+        rows = functools.reduce(lambda older, newer: newer.where(newer >= 0, older), map(find, self._inserted))
+        return torch.cat([rows + 1, rows.new_zeros(-len(rows) % 128, *rows.shape[1:])]).int()

@@ -49,11 +49,22 @@ class BaseTensor:
     def batch_column(self) -> Tensor:
         return self.coords[:, 0 if self.IS_BATCH_FIRST else 3]
 
+    def check_coords(self) -> None:
+        check_coordinates(self.coords, "batch, x, y, z" if self.IS_BATCH_FIRST else "x, y, z, batch")
+
     def sites(self) -> Sites:
         """Those of this very coordinate tensor as it is now, so that a stale map is never used."""
         known = self.known_sites.get(id(self.coords))
-        if known is None or known[0] is not self.coords or known[1] != _version(self.coords):
-            check_coordinates(self.coords, "batch, x, y, z" if self.IS_BATCH_FIRST else "x, y, z, batch")
+        if (
+            known is None
+            or known[0] is not self.coords
+            or known[1] != _version(self.coords)
+            or self.coords.is_inference()
+        ):
+            self.check_coords()
+            if self.coords.is_inference():  # such a tensor does not count its edits
+                with torch.inference_mode(False):
+                    self.coords = self.coords.clone()
             known = self._register(Sites(self.batch_first(self.coords).clone()))
         return known[2]
 

@@ -41,12 +41,21 @@ def _stencil(size: tuple[int, ...], spacing: tuple[int, ...]) -> Stencil:
     return utils.stencil_for(size, ONES, times(utils.centred(size), spacing), spacing)
 
 
-def _downsampled(sites: Sites, size: tuple[int, ...], stride: tuple[int, ...], tensor_stride: tuple[int, ...]) -> Sites:
+def _downsampled(
+    sites: Sites,
+    size: tuple[int, ...],
+    stride: tuple[int, ...],
+    tensor_stride: tuple[int, ...],
+    dilation: tuple[int, ...] = ONES,
+) -> Sites:
     cells, period = sites.index.coordinates, times(stride, tensor_stride)
     steps = cells.new_tensor([1, *period])
-    if not all(step in (1, side) for step, side in zip(stride, size, strict=True)):
+    if dilation != ONES or not all(step in (1, side) for step, side in zip(stride, size, strict=True)):
         reached = (
-            grid.readers(cells, convolution.mirrored(_stencil(size, tensor_stride))._replace(stride=period)) * steps
+            grid.readers(
+                cells, convolution.mirrored(_stencil(size, times(tensor_stride, dilation)))._replace(stride=period)
+            )
+            * steps
         )
         return Sites.among(reached[grid.within(reached, sites.bounds[0][1:], (2**31,) * 3)])
     truncates = sys.modules["torchsparse"].__version__.startswith("2")
@@ -83,10 +92,11 @@ def conv3d(
         return convolution.invert(
             input, weight, bias, input.kmaps, (convolution.over(input.stride, stride), size, stride, dilation)
         )
-    fine, stencil = input.sites(), _stencil(size, times(input.stride, convolution.applied_dilation(dilation)))
+    applied = convolution.applied_dilation(dilation)
+    fine, stencil = input.sites(), _stencil(size, times(input.stride, applied))
     if stride == ONES:
         return convolution.convolve(input, weight, bias, fine, fine, stencil, transposed)
-    coarse = fine.derive((size, stride, input.stride), lambda: _downsampled(fine, size, stride, input.stride))
+    coarse = fine.derive(rule := (size, stride, input.stride, applied), lambda: _downsampled(fine, *rule))
     convolution.remember(input.kmaps, (input.stride, size, stride, dilation), input, coarse, stencil)
     output = convolution.convolve(input, weight, bias, fine, coarse, stencil)
     output.move_to(coarse, times(input.stride, stride))

@@ -59,19 +59,26 @@ class Window(NamedTuple):
     size: Numbers
     stride: Numbers
     padding: Numbers
+    dilation: Numbers = ONES  # as applied; the padding counts in taps
 
-    def stencil(self, padding: Numbers, dilation: Numbers = ONES) -> Stencil:
-        return utils.stencil_for(self.size, self.stride, times(padding, dilation), dilation)
+    def stencil(self, padding: Numbers) -> Stencil:
+        return utils.stencil_for(self.size, self.stride, times(padding, self.dilation), self.dilation)
+
+    @property
+    def spans(self) -> tuple[Numbers, Numbers, Numbers]:
+        """The size, stride and padding, in cells."""
+        size = tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
+        return size, self.stride, times(self.padding, self.dilation)
 
     def coarser(self, extents: Sequence[int]) -> Numbers:
-        return tuple((n + 2 * p - k) // s + 1 for n, k, s, p in zip(extents, *self, strict=True))
+        return tuple((n + 2 * p - k) // s + 1 for n, k, s, p in zip(extents, *self.spans, strict=True))
 
     def finer(self, extents: Sequence[int]) -> Numbers:
-        return tuple((n - 1) * s - 2 * p + k for n, k, s, p in zip(extents, *self, strict=True))
+        return tuple((n - 1) * s - 2 * p + k for n, k, s, p in zip(extents, *self.spans, strict=True))
 
     @property
     def tiles(self) -> bool:
-        return all(step in (1, side) for step, side in zip(self.stride, self.size, strict=True))
+        return all(step in (1, side) for step, side in zip(self.stride, self.spans[0], strict=True))
 
 
 def _divided(sites: Sites, stride: Numbers) -> Sites:
@@ -83,7 +90,7 @@ def _windowed(sites: Sites, window: Window, out_extents: Numbers | None, taps: S
     low, high = (bound[1:] for bound in sites.bounds)
     first = [0, 0, 0]
     if settings.state.allow_negative_coordinates:
-        first = [math.trunc((n + k - 1 - 2 * p) / s) for n, k, s, p in zip(low, *window, strict=True)]
+        first = [math.trunc((n + k - 1 - 2 * p) / s) for n, k, s, p in zip(low, *window.spans, strict=True)]
     last = [extent - 1 for extent in out_extents or window.coarser([top + 1 for top in high])]
     for axis, (offsets, step) in enumerate(zip(taps.offsets, window.stride, strict=True)):
         is_cut = low[axis] < first[axis] * step + offsets[0] or high[axis] > last[axis] * step + offsets[-1]
@@ -154,8 +161,9 @@ def conv3d(
         key = convolution.over(input.stride, window.stride), window.size, window.stride, dilation
         return convolution.invert(input, weight, bias, caches.kmaps, key)
 
-    sites, extents, spacing = input.sites(), _extents(input.spatial_range), convolution.applied_dilation(dilation)
-    centred = window.stencil(utils.centred(window.size), spacing)
+    window = window._replace(dilation=convolution.applied_dilation(dilation))
+    sites, extents = input.sites(), _extents(input.spatial_range)
+    centred = window.stencil(utils.centred(window.size))
     is_fly = settings.geometry_mode("kmap_mode", config) == "hashmap_on_the_fly"
     if transposed and generative:
         extents = extents and window.finer(extents)
@@ -165,12 +173,12 @@ def conv3d(
         output.move_to(fine, convolution.over(input.stride, window.stride))
     elif window.stride == ONES:
         extents = extents if transposed else extents and window.coarser(extents)
-        stencil = window.stencil((0, 0, 0), spacing) if is_fly and math.prod(window.size) % 2 == 0 else centred
+        stencil = window.stencil((0, 0, 0)) if is_fly and math.prod(window.size) % 2 == 0 else centred
         output = convolution.convolve(input, weight, bias, sites, sites, stencil, transposed)
     else:
         extents, stencil = (
             extents and window.coarser(extents),
-            window.stencil(window.padding, spacing) if is_fly else centred,
+            window.stencil(window.padding) if is_fly else centred,
         )
         if not is_fly and (window.tiles or settings.geometry_mode("downsample_mode", config) == "minkowski"):
             coarse = sites.derive(("divided", window.stride), lambda: _divided(sites, window.stride))
@@ -206,7 +214,7 @@ class Conv3d(convolution.BaseConv3d):
         super().__init__(
             in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, window.stride != ONES
         )
-        self.padding = tuple((k - 1) // 2 if k % 2 and s == 1 else p for k, s, p in zip(*window, strict=True))
+        self.padding = tuple((k - 1) // 2 if k % 2 and s == 1 else p for k, s, p in zip(*window.spans, strict=True))
         self.generative, self._config = generative, config
 
     def forward(self, input: SparseTensor) -> SparseTensor:
