@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu test-builds lint
 
 demo: $(VENV)/installed
 	$(BIN)/ninjaless demo
@@ -13,6 +13,9 @@ test: lint
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup -m gpu
+
+test-builds: $(VENV)/installed-dev
+	$(BIN)/pytest -q -m builds
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from ninjaless.cli import bench, compat, demo
+from ninjaless.cli import bench, compat, demo, diagnose
 
 app = typer.Typer(
     help="Fast GPU ops for PyTorch with no build step.",
@@ -16,6 +16,9 @@ app.command()(demo.demo)
 app.command()(bench.bench)
 app.command(context_settings={"allow_interspersed_args": False})(compat.run)
 app.command()(compat.provide)
+app.command()(diagnose.explain)
+app.command()(diagnose.doctor)
+app.command(context_settings={"allow_interspersed_args": False})(diagnose.build)
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ import typer
 
 from ninjaless.cli.output import fail, out
 from ninjaless.cli.process import replace_process
-from ninjaless.compat import activation, catalog, installation
 
 
 def run(
@@ -17,6 +16,8 @@ def run(
     ],
 ) -> None:
     """Run an unchanged program, and its subprocesses, on ninjaless's ops."""
+    from ninjaless.compat import activation, catalog
+
     try:
         folder = activation.prepare(catalog.resolve_all(specs))
     except (ValueError, OSError) as error:
@@ -32,6 +33,8 @@ def provide(
     undo: Annotated[bool, typer.Option("--undo", help="Remove what `provide` added.")] = False,
 ) -> None:
     """Serve packages in this Python environment, for good."""
+    from ninjaless.compat import catalog, installation
+
     try:
         if undo:
             for package, _ in [catalog.parse(spec) for spec in specs]:

@@ -7,16 +7,37 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 
-def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn:
-    """Become `command`, so that its exit code is ours and signals reach it."""
+def _program(command: list[str], environment: dict[str, str]) -> str:
     program = shutil.which(command[0], path=environment.get("PATH"))
     if program is None:
         raise FileNotFoundError(
             f"CMD starts with {command[0]!r}, which is no program on PATH; for a script, put `python` first"
         )
+    return program
+
+
+def run_logged(command: list[str], environment: dict[str, str], log: Path) -> int:
+    """Run `command`, showing its output and keeping a copy. Returns its exit code, as a shell would give it."""
+    arguments, environment = [_program(command, environment), *command[1:]], environment | {"PYTHONUNBUFFERED": "1"}
+    with (
+        log.open("wb") as copy,
+        subprocess.Popen(arguments, 0, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child,
+    ):
+        assert child.stdout is not None
+        while output := child.stdout.read(2**16):
+            copy.write(output)
+            sys.stdout.buffer.write(output)
+            sys.stdout.flush()
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Become `command`, so that its exit code is ours and signals reach it."""
+    program = _program(command, environment)
     sys.stdout.flush()
     if sys.platform == "win32":  # there, exec returns to the prompt at once
         child = subprocess.Popen([program, *command[1:]], env=environment)

@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+import json
+import os
+import sys
+import textwrap
+import time
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ninjaless.cli.output import errors, fail
+from ninjaless.cli.process import run_logged
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _say(text: str) -> None:
+    """Unwrapped, so that commands can be pasted, and in whatever the console can encode."""
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
+
+
+def explain(
+    log: Annotated[str, typer.Argument(metavar="LOG", help="A build's output, or - for standard input.")],
+    as_json: AsJson = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a report without home paths or tokens.")] = False,
+) -> None:
+    """Say why a build failed, and how to mend it."""
+    from ninjaless.diagnose import explanation, reading, report
+
+    if as_json and markdown:
+        fail("--json and --markdown are both given; keep one")
+    try:
+        with nullcontext(sys.stdin.buffer) if log == "-" else open(log, "rb") as stream:
+            name, size = ("standard input", 0) if log == "-" else (f"LOG {log!r}", Path(log).stat().st_size)
+            found = explanation.explain(reading.pieces(stream, name, size))
+    except OSError as error:
+        fail(f"LOG is {log!r}, which cannot be read ({error.strerror}); give a file, or - for standard input")
+    except ValueError as error:
+        fail(error)
+    if as_json:
+        _say(json.dumps({"findings": [finding._asdict() for finding in found.findings]}, indent=1))
+    else:
+        _say((report.as_markdown if markdown else report.as_text)(found))
+
+
+def doctor(
+    source: Annotated[
+        Path | None, typer.Argument(exists=True, file_okay=False, help="A project's folder, to check too.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what works on this machine, and what a source build would trip over."""
+    from ninjaless.diagnose.doctor import BROKEN, examine
+
+    checks = []
+    for check in examine("ninjaless.bench.routes", source):
+        checks.append(check)
+        if not as_json:
+            _say(f"{check.status:8} {check.name}: {check.detail}" + textwrap.indent(f"\n{check.fix}", " " * 9).rstrip())
+    if as_json:
+        _say(json.dumps({"checks": [check._asdict() for check in checks]}, indent=1))
+    raise typer.Exit(int(any(check.status == BROKEN for check in checks)))
+
+
+def build(
+    command: Annotated[list[str], typer.Argument(metavar="CMD...", help="For instance: pip install ./some-extension")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
+) -> None:
+    """Run a build command with a toolchain that matches torch."""
+    from ninjaless.diagnose import explanation, machine, reading, report
+    from ninjaless.diagnose.toolchain import Toolchain
+    from ninjaless.runtime import cache
+
+    home = cache.folder().absolute()
+    try:
+        torch = machine.torch()
+    except machine.ProbeError as error:
+        fail(f"the toolchain must match torch, which does not import ({error}); install torch first", status=1)
+    try:
+        toolchain = Toolchain(torch, home / "toolchains")
+    except ValueError as error:
+        fail(error, status=1)
+
+    plan = [f"For torch {torch.version}, in {home / 'toolchains'}:"]
+    plan += [f"  {'already here' if each.is_complete else 'to download'}: {each}" for each in toolchain.downloads]
+    plan += [f"  {name}={value}" for name, value in toolchain.settings.items()]
+    plan += [f"  {name} starts with {value}" for name, value in toolchain.additions.items() if dry_run]
+    (_say if dry_run else errors.print)("\n".join(plan + toolchain.notes))
+    if dry_run:
+        return
+    log = home / "builds" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+    try:
+        toolchain.fetch()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        status = run_logged(command, toolchain.variables, log)
+    except OSError as error:
+        fail(error, status=1)
+    if status:
+        with log.open("rb") as stream, suppress(ValueError):
+            found = explanation.explain(reading.pieces(stream, "the log"))
+            errors.print(f"\n{report.as_text(found)}" if found.findings else "")
+    errors.print(f"ninjaless: {f'the command ended with status {status}' if status else 'done'}; its log is {log}")
+    raise typer.Exit(status)

@@ -1,0 +1,134 @@
+"""A small pattern language that sees through what pasting does to a log, and a search that is quick on a huge one.
+
+Text matches itself, in either case. A space is any white space, `/` any slash, and `'` any quotation mark or none.
+Underscores may be missing, since Markdown eats them. `*` is a stretch of one line, `<a|b>` a choice, `^` the start of
+a line and `$` the end of a word. `{name}` captures what `CAPTURES` allows, which is all that may enter a command.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ninjaless.diagnose.reading import Piece, inert
+
+_VERSION, _NAME = r"\d{1,2}\.\d{1,2}(?!\d)", r"[a-z0-9_][a-z0-9_.+-]{0,60}"
+CAPTURES = {
+    **dict.fromkeys(("cuda", "torch_cuda", "needed_cuda", "python", "glibc", "capability"), _VERSION),
+    **dict.fromkeys(("torch", "version", "glibcxx"), r"\d{1,2}\.\d{1,2}(?:\.\d{1,2})?"),
+    **dict.fromkeys(("gcc", "max_gcc", "min_gcc", "clang", "standard", "major"), r"\d{1,2}(?!\d)"),
+    **dict.fromkeys(("cuda_tag", "python_tag"), r"\d{2,3}(?!\d)"),
+    **dict.fromkeys(("arch", "target"), r"\d{2,3}[af]?"),
+    **dict.fromkeys(("library", "module", "name"), _NAME),
+    "msvc": r"\d\d(?!\d)",
+    "header": r"[a-z0-9_][a-z0-9_./\\+-]{0,120}",
+    "symbol": r"[a-z0-9_]{3,600}",
+    "number": r"\d{1,7}(?!\d)",
+}
+_PREFIXES = r"(?:(?:#\d+ \d+\.\d+|\d{4}-\d\d-\d\dt[\d:.]+z|│)\s{1,80}){0,2}"  # of a line: Docker's, CI's, uv's
+_SPECIAL = {
+    " ": rf"\s{{1,80}}{_PREFIXES}",
+    "*": r"[^\n]{0,160}?",
+    "'": r"""(?:\\?["'`]|[^\x00-\x7f]{1,3})?""",
+    "_": r"\\?_?",
+    "/": r"[/\\]{1,2}",
+    "<": "(?:",
+    "|": "|",
+    ">": ")",
+    "^": rf"(?<![^\n\r]){_PREFIXES}",
+    "$": r"(?![a-z0-9_])",
+}
+_MOST_MATCHES, _CONTEXT = 200, 200
+_SAMPLE = 2**17
+
+
+class Match(NamedTuple):
+    line: int
+    position: int  # only for ordering
+    evidence: str
+    captures: dict[str, str]
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    def translated(part: str) -> str:
+        if len(part) > 1:
+            return f"(?P<{part[1:-1]}>{CAPTURES[part[1:-1]]})"
+        return _SPECIAL.get(part, re.escape(part))
+
+    return re.compile("".join(map(translated, re.findall(r"\{\w+\}|.", pattern.lower()))))
+
+
+def _requirements(pattern: str) -> list[tuple[str, ...]]:
+    """A match holds a word from each."""
+    plain = re.sub(r"\{\w+\}", " ", pattern.lower())
+    choices = [[_words(option) for option in choice.split("|")] for choice in re.findall(r"<(.*?)>", plain)]
+    either = [tuple(max(words, key=len) for words in choice) for choice in choices if all(choice)]
+    each = [(word,) for word in _words(re.sub(r"<.*?>", " ", plain))]
+    return sorted([*each, *either], key=lambda words: -min(map(len, words)))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\s*'_/^$]+", text)
+
+
+def _stretches_around(text: str, word: str, reach: int) -> list[list[int]]:
+    stretches: list[list[int]] = []
+    at = text.find(word)
+    while at >= 0:
+        if not stretches or stretches[-1][1] < at - reach:
+            stretches.append([max(at - reach, 0), 0])
+        stretches[-1][1] = at + 2 * reach
+        at = text.find(word, at + reach)
+    return stretches
+
+
+class _Haystack:
+    """Regular expressions are too slow for 100 MB, so they only look around a word that a match must hold."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text.replace("İ", "I").lower()  # the one letter that would change the length
+        vocabulary = " ".join(set(self._text.split()))  # mostly far shorter than the text
+        letters = frozenset(vocabulary)
+        self._has = functools.cache(lambda word: letters.issuperset(word) and word in vocabulary)
+        self._frequency = functools.cache(self._text[:_SAMPLE].count)
+        self._around = functools.cache(functools.partial(_stretches_around, self._text))
+
+    def matches(self, pattern: str, requirements: list[tuple[str, ...]]) -> Iterator[re.Match[str]]:
+        if all(any(map(self._has, words)) for words in requirements):
+            reach = (
+                700 if "{symbol}" in pattern else 160 * (1 + pattern.count("*"))
+            )  # of a match, from one of its words
+            rarest = min(requirements, key=lambda words: sum(map(self._frequency, words)))
+            for start, stop in sorted(each for word in filter(self._has, rarest) for each in self._around(word, reach)):
+                yield from _compiled(pattern).finditer(self._text, start, stop)
+
+
+def search(pieces: Iterable[Piece], patterns: Iterable[str]) -> dict[str, list[Match]]:
+    """For each pattern that occurs, its first match for each set of captured values."""
+    requirements = {pattern: _requirements(pattern) for pattern in patterns}
+    allowance = {pattern: _MOST_MATCHES if "{" in pattern else 1 for pattern in requirements}
+    found: dict[str, dict[tuple[str, ...], Match]] = {}
+    offset = 0
+    for piece in pieces:
+        haystack = _Haystack(piece.text)
+        for pattern, words in requirements.items():
+            for match in itertools.islice(haystack.matches(pattern, words), allowance[pattern]):
+                allowance[pattern] -= 1
+                if match.groups() not in found.setdefault(pattern, {}):
+                    found[pattern][match.groups()] = _located(match, piece, offset)
+        offset += len(piece.text)
+    return {pattern: list(matches.values()) for pattern, matches in found.items()}
+
+
+def _located(match: re.Match[str], piece: Piece, offset: int) -> Match:
+    text, start, end = piece.text, match.start(), match.end()
+    before = re.split("[\r\n]", text[max(start - _CONTEXT, 0) : start])[-1]
+    after = re.split("[\r\n]", text[end : end + _CONTEXT])[0]
+    evidence = "..." * (len(before) == _CONTEXT) + before + text[start:end] + after + "..." * (len(after) == _CONTEXT)
+    captures = {name: text[slice(*match.span(name))] for name, value in match.groupdict().items() if value}
+    checked = {name: value if value.isascii() else match[name] for name, value in captures.items()}
+    return Match(piece.first_line + text.count("\n", 0, start), offset + start, inert(evidence), checked)

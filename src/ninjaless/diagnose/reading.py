@@ -1,0 +1,53 @@
+"""A log as clean text, a piece at a time, so that its size does not matter."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+import charset_normalizer
+
+LARGEST_LOG = 2**28
+_HEAD, _PIECE, _OVERLAP = 2**16, 2**21, 2**11
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "gb18030", "cp932", "cp1251", "cp1252", "latin_1"]
+# Colour codes, also as they look once a paste has lost or spelled out the escape character.
+_COLOURS = re.compile(r"[\x1b\ufffd←]\[[0-9;?]{0,20}[A-Za-z]|\x1b\]8;;[^\x07\x1b]{0,500}(?:\x07|\x1b\\)")
+_BARE_COLOURS = re.compile(r"\[(?:\d\d?(?:;\d{1,3}){0,5}m(?:\[K)?|m\[K)")
+
+
+class Piece(NamedTuple):
+    """Its end is repeated as the start of the next, so that a match is whole in one of them."""
+
+    text: str
+    first_line: int
+
+
+def pieces(stream: BinaryIO, name: str, size: int = 0) -> Iterator[Piece]:
+    """`size` is the stream's, if that is known beforehand."""
+    too_large = ValueError(f"{name} is over {LARGEST_LOG >> 20} MiB; pass the part around its first 'FAILED:' line")
+    if size > LARGEST_LOG:
+        raise too_large
+    head = stream.read(_HEAD)
+    whole = head if len(head) < _HEAD else head[: len(head.rstrip(bytes(range(128, 256)))) // 4 * 4]
+    guess = charset_normalizer.from_bytes(
+        whole, cp_isolation=_ENCODINGS, threshold=100.0, preemptive_behaviour=False
+    ).best()
+    if guess is None or str(guess).count("\0") * 1000 > len(str(guess)):
+        raise ValueError(f"{name} is a binary file; pass the build's output as text")
+    decoder = codecs.getincrementaldecoder(guess.encoding)("replace")
+    text, line, total = "", 1, 0
+    for block in itertools.chain([head + stream.read(_PIECE)], iter(functools.partial(stream.read, _PIECE), b"")):
+        if (total := total + len(block)) > LARGEST_LOG:
+            raise too_large
+        line += text.count("\n", 0, max(len(text) - _OVERLAP, 0))
+        text = _BARE_COLOURS.sub("", _COLOURS.sub("", text[-_OVERLAP:] + decoder.decode(block)))
+        yield Piece(text.replace("\ufeff", ""), line)
+
+
+def inert(text: str) -> str:
+    """With nothing left that a terminal would act on, or that would reorder what it shows."""
+    return " ".join("".join(character if character.isprintable() else " " for character in text).split())

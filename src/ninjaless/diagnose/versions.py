@@ -1,0 +1,28 @@
+"""What goes with what, for when there is no toolkit to ask. The limits are those of NVIDIA's `crt/host_config.h`."""
+
+from __future__ import annotations
+
+import re
+
+Release = tuple[int, ...]
+
+_NEWEST_GCC = {(11, 0): 9, (11, 1): 10, (11, 4): 11, (12, 0): 12, (12, 4): 13, (12, 8): 14, (13, 0): 15, (13, 5): 16}
+_FIRST_TOOLKIT = {75: "10.0", 80: "11.0", 86: "11.1", 87: "11.4", 89: "11.8", 90: "11.8", 100: "12.8", 101: "12.8"}
+_FIRST_TOOLKIT |= {120: "12.8", 103: "12.9", 121: "12.9", 88: "13.0", 110: "13.0", 107: "13.5"}
+OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by the toolkit's major version
+
+
+def release(version: object) -> Release:
+    return tuple(map(int, re.findall(r"\d+", str(version or ""))[:2]))
+
+
+def newest_gcc(cuda: Release) -> int:
+    return max((gcc for first, gcc in _NEWEST_GCC.items() if first <= cuda), default=8)
+
+
+def first_toolkit_for(arch: int) -> str | None:
+    return _FIRST_TOOLKIT.get(arch)
+
+
+def has_dropped(cuda: Release, arch: int) -> bool:
+    return arch < {11: 35, 12: 50}.get(cuda[0], 75 if cuda[0] > 12 else 30) or (arch == 101 and cuda[0] > 12)
