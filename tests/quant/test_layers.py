@@ -251,9 +251,11 @@ def sharded(rank):
     torch.manual_seed(0)
     model, x = nn.Sequential(network("int4"), nn.Linear(32, 256), network("float8")), torch.randn(2, 3, 256)
     whole, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
+    shards_integers = torch.__version__ >= (2, 13)
     for part in (model[0], model[2], model):
-        fully_shard(part, mesh=mesh)
-    assert model[0][0].codes.to_local().numel() == whole[0][0].codes.numel() // 2
+        ignored = None if shards_integers else {p for p in part.parameters() if not p.is_floating_point()}
+        fully_shard(part, mesh=mesh, ignored_params=ignored)
+    assert not shards_integers or model[0][0].codes.to_local().numel() == whole[0][0].codes.numel() // 2
     out = model(x[rank])
     out.sum().backward()
     (whole(x).sum() / 2).backward()

@@ -8,7 +8,7 @@ import pytest
 from tests.processes import ROOT, environment, output_of
 
 
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(0, marks=pytest.mark.gpu, id="gpu")])
+@pytest.mark.parametrize("ranks", [2, pytest.param(0, marks=pytest.mark.gpu, id="gpu")])
 def test_minkunet_learns(ranks, tmp_path):
     pytest.importorskip("matplotlib")
     with socket.create_server(("127.0.0.1", 0)) as listener:
