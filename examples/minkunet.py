@@ -90,4 +90,5 @@ if rank == 0:
         axis.set(title=title, aspect="equal")
     figure.savefig(arguments.picture)
 if ranks > 1:
+    distributed.barrier()
     distributed.destroy_process_group()

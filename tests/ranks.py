@@ -21,5 +21,6 @@ def _rank(function, rank, store):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), world_size=2, rank=rank)
     function(rank)
-    dist.destroy_process_group()
-    print("done")
+    dist.barrier()
+    print("done", flush=True)
+    os._exit(0)  # a gloo thread that frees a tensor while Python shuts down aborts the process
