@@ -47,7 +47,7 @@ def _problem(name: str, detail: str, code: str, status: str = BROKEN, **facts: s
 
 def examine(routes_module: str, source: Path | None = None) -> Checks:
     """`routes_module` prints the path of each of ninjaless's ops. A check that crashes or hangs is a finding."""
-    yield from _guarded("ops", lambda: _ops(routes_module))
+    yield from _guarded("ops", _ops, routes_module)
     try:
         torch = machine.torch()
     except ProbeError as error:
@@ -67,16 +67,16 @@ def examine(routes_module: str, source: Path | None = None) -> Checks:
             ("C++ compiler", _compiler),
             ("Python.h", _python_headers),
         ]:
-            yield from _guarded(name, lambda: check(torch))  # noqa: B023
+            yield from _guarded(name, check, torch)
     yield from _guarded("ninja", _ninja)
     yield from _guarded("memory", _memory)
     if source:
-        yield from _guarded("submodules", lambda: _submodules(source))
+        yield from _guarded("submodules", _submodules, source)
 
 
-def _guarded(name: str, checks: Callable[[], Checks]) -> Checks:
+def _guarded(name: str, checks: Callable[..., Checks], *arguments: object) -> Checks:
     try:
-        yield from (check._replace(detail=inert(check.detail)) for check in checks())
+        yield from (check._replace(detail=inert(check.detail)) for check in checks(*arguments))
     except Exception as error:
         known = [each for each in explain_text(getattr(error, "output", "")).findings if each.confidence != "low"]
         if known:

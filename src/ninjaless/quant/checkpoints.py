@@ -91,7 +91,7 @@ def load(model: Module, folder: str | os.PathLike[str], *, device: torch.device 
     source, target = folders.Folder(Path(folder)), None if device is None else torch.empty(0, device=device).device
     loader = _Loader(model, source.tensors, target)
     try:
-        steps = loader.plan(_entries(source, model))
+        steps = loader.plan(_entries(source))
     except ValueError as error:
         raise ValueError(f"cannot load {source.path}: {error}") from None
     with torch.no_grad():
@@ -110,7 +110,7 @@ def load(model: Module, folder: str | os.PathLike[str], *, device: torch.device 
         )
 
 
-def _entries(source: folders.Folder, model: Module) -> dict[str, Entry]:
+def _entries(source: folders.Folder) -> dict[str, Entry]:
     if (layers := source.quantization_map()) is not None:
         return {name: _entry(name, given) for name, given in layers.items()}
     if any(key.rpartition(".")[2] == "codes" for key in source.tensors):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.quant.formats import FORMATS
+from ninjaless.runtime.arguments import ceil_div
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -42,7 +43,7 @@ def weight(codes: Tensor, scale: Tensor, shift: Tensor | None, format: str, chan
     else:
         fits = shift is not None and (shift.numel(), shift.dtype) == (groups, scale.dtype)
         fits = fits and groups > 0 and groups % channels == 0 and channels * depth % groups == 0
-        fits = fits and codes.numel() in (-(-groups // planes) * (channels * depth // groups), channels * depth)
+        fits = fits and codes.numel() in (ceil_div(groups, planes) * (channels * depth // groups), channels * depth)
     if not fits:
         raise ValueError(
             f"codes of shape {tuple(codes.shape)} with {groups} scales are no {format} matrix of {channels} x {depth}; "

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ninjaless.quant import torch_path
 from ninjaless.quant.formats import Encoded, Format, group_size
+from ninjaless.runtime.arguments import ceil_div
 
 _TOLERATED_CLIPPING = 17 / 16  # what rounding to three mantissa bits may cost anyway
 
@@ -16,7 +17,7 @@ def encode(weight: Tensor, format: Format) -> Encoded:
     """Takes `[channels, ...]`. It works in slices, so that it needs little more memory than its result."""
     groups = weight.reshape(-1, group_size(format, weight[0].numel()))
     count, size = groups.shape
-    plane_rows = -(-count // format.planes)
+    plane_rows = ceil_div(count, format.planes)
     codes = groups.new_zeros((plane_rows, size), dtype=torch.uint8)
     if format.is_affine and count == 1:  # quanto stores a lone group exactly, as a shift for each weight
         return Encoded(codes, groups.new_zeros(size, 1), -groups.reshape(size, 1))

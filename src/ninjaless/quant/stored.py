@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ninjaless.quant.checks import FLOATS
 from ninjaless.quant.formats import Encoded, Format
+from ninjaless.runtime.arguments import ceil_div
 
 
 def keys_of(format: Format) -> tuple[str, ...]:
@@ -46,7 +47,7 @@ def from_stored(tensors: Mapping[str, Tensor], format: Format, shape: tuple[int,
         (count, *[1] * (len(grouped) - 1)),
         *([(), grouped, (*[1] * (len(shape) - 1), shape[-1])] * (count == 1)),
     ]
-    fits = codes.shape == (-(-count // format.planes), *grouped[1:]) and scale.shape in scale_shapes
+    fits = codes.shape == (ceil_div(count, format.planes), *grouped[1:]) and scale.shape in scale_shapes
     if not fits or (shift is not None and shift.shape != scale.shape):
         found = ", ".join(f"{key} {tuple(tensors[key].shape)}" for key in keys_of(format))
         raise ValueError(f"has a weight of shape {shape}, which as {format.name} does not fit the checkpoint's {found}")

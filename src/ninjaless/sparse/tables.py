@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ninjaless.runtime.arguments import ceil_div
+
 MASK_BITS = 31
 
 
@@ -43,4 +45,4 @@ class Pairs(NamedTuple):
 
 
 def taps_per_bit(taps: int) -> int:
-    return -(-taps // MASK_BITS)
+    return ceil_div(taps, MASK_BITS)

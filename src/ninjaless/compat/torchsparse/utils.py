@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ninjaless.runtime.arguments import ceil_div
 from ninjaless.sparse.geometry import Stencil, stencil_of
 
 
@@ -28,7 +29,7 @@ def make_tensor(x: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
 
 
 def make_divisible(x: int, divisor: int) -> int:
-    return -(-x // divisor) * divisor
+    return ceil_div(x, divisor) * divisor
 
 
 def centred(size: Sequence[int]) -> tuple[int, ...]:
