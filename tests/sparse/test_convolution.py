@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from ninjaless import sparse
-from ninjaless.sparse import torch_path
 from tests.ranks import on_two_ranks
 from tests.sparse.problems import Problem, line, random_coordinates, summing
 
@@ -30,7 +29,7 @@ def results(model, x):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_equal_to_dense_convolution(seed, monkeypatch):
-    monkeypatch.setattr(torch_path, "_QUERIES_AT_ONCE", 5000)
+    monkeypatch.setattr("ninjaless.sparse.sorted_table._QUERIES_AT_ONCE", 5000)
     Problem.random(seed).check((torch.float64, torch.float64, torch.float32, torch.float16, torch.bfloat16)[seed % 5])
 
 

@@ -1,12 +1,13 @@
 """The kernels: in Triton's interpreter, compiled for every architecture, and on a GPU."""
 
+import random
+
 import pytest
 import torch
 
 import ninjaless
 from ninjaless import sparse
 from ninjaless.runtime.device import KNOWN_GPUS
-from ninjaless.sparse import torch_path
 from ninjaless.sparse.geometry import stencil_of
 from ninjaless.sparse.maps import Sites
 from ninjaless.sparse.tables import Pairs, Table
@@ -17,11 +18,16 @@ from tests.sparse.test_convolution import cloud, network, results
 pytest.importorskip("triton")
 
 from ninjaless.sparse import kernel_path
+from ninjaless.sparse.hash_table import HashTable
 
 HALVES = (torch.float16, torch.bfloat16)
 kernel_devices = pytest.mark.parametrize(
     "where", [pytest.param("cpu", marks=pytest.mark.interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+
+
+def on_both_paths(function):
+    return [ninjaless.force_path(path)(function)() for path in ("triton", "torch")]
 
 
 @kernel_devices
@@ -35,9 +41,25 @@ def test_tables_are_those_of_the_pytorch_path(kernel, stride, where):
     )
     stencil = stencil_of(kernel, stride, (1, 1, 0))
     for divides in (False, True):
-        with ninjaless.force_path("triton"):
-            ours = Sites(first).index.look_up(second, stencil, divides)
-        torch.testing.assert_close(ours, torch_path.look_up(second, first, stencil, divides))
+        ours, expected = on_both_paths(lambda divides=divides: Sites(first).index.table_for(second, stencil, divides))
+        torch.testing.assert_close(ours, expected)
+
+
+@kernel_devices
+@pytest.mark.parametrize("seed", range(12))
+def test_bounds_and_coarser_grids_are_those_of_the_pytorch_path(seed, where):
+    pick = random.Random(seed).choice
+    kernel, stride, padding = ([pick(each) for _ in range(3)] for each in ((1, 2, 3, 4), (1, 2, 2, 3), (0, 1)))
+    cells = random_coordinates((5, 6, 7), 0.1, device=where)
+    cells[::2, 1:] += pick((-3, 2**14, 50 - 2**30))  # cell numbers of one word, of two, and of more
+    box = pick(((), ((0, -1, 1), (2, 2**14, 3)), ((9, 9, 9), (0, 0, 0))))
+
+    def coarser():
+        index = Sites(cells).index
+        return index.bounds, index.readers(stencil_of(kernel, stride, padding), *box).coordinates.tolist()
+
+    ours, expected = on_both_paths(coarser)
+    assert ours == expected
 
 
 @pytest.mark.interpreted
@@ -57,17 +79,22 @@ def test_interpreted(seed):
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
-def test_every_kernel_compiles(arch):
+def test_every_kernel_compiles(arch, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "unique", lambda numbers: numbers)  # a meta tensor has nothing to sort
+
     def empty(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    table = Table(empty(999), empty(999, dtype=torch.int64), empty(27, 999))
+    table = Table(empty(999, dtype=torch.int64), empty(27, 999), empty(32))
     pairs = Pairs(empty(5000), empty(5000), empty(28, dtype=torch.int64))
 
     def layers():
+        finder = HashTable(empty(999, 4))
         for divides in (False, True):
             stencil = stencil_of((3 - divides,) * 3, (1, 1, 1), (1, 1, 1))
-            kernel_path.look_up(empty(999, 4), empty(999, 4), kernel_path.hash_table(empty(999, 4)), stencil, divides)
+            found, _ = finder.look_up(empty(999, 4), stencil, divides)
+        finder.arranged(found, table.order)
+        finder.readers(stencil, ((0, 0, 0, 0), (1, 9, 9, 9)))
         for depth, channels, dtype in [(256, 256, torch.bfloat16), (192, 96, torch.float16), (3, 200, torch.float32)]:
             x, weight = empty(999, depth, dtype=dtype), empty(27, depth, channels, dtype=dtype)
             out = kernel_path.convolve(x, weight, weight[0, 0], table, False, False)
@@ -75,7 +102,7 @@ def test_every_kernel_compiles(arch):
             kernel_path.weight_gradient(x, out, pairs, torch.float32)
 
     launches = planned_launches(arch, layers)
-    assert len(launches) == 16
+    assert len(launches) == 18
     for launch in launches:
         assert_fit_for(arch, launch, tensor_cores=launch.kernel.__name__ in ("gather_matmul", "multiply_runs"))
 

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ninjaless.runtime.ops import is_distributed
-
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from ninjaless.runtime.ops import FLOATS, is_distributed
 
 
 def counts(name: str, value: Any, rank: int) -> list[int]:
@@ -56,7 +54,7 @@ def alike(**tensors: Any) -> None:
             raise ValueError(f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; cast them to one dtype")
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device} but {first_name} is on {first.device}; move them together")
-    if first.dtype not in DTYPES:
+    if first.dtype not in FLOATS:
         raise ValueError(f"{first_name} is {first.dtype}; cast it to float16, bfloat16, float32 or float64")
 
 

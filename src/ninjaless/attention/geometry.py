@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from ninjaless.runtime.arguments import ceil_div
+
 Triple = tuple[int, int, int]
-
-
-def ceil_div(dividend: Any, divisor: int) -> Any:
-    return (dividend + divisor - 1) // divisor
 
 
 def least(a: Any, b: Any) -> Any:

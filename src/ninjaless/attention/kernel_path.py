@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ninjaless.attention import launches, tiling
-from ninjaless.attention.geometry import Pattern, SlidingTiles, ceil_div
+from ninjaless.attention.geometry import Pattern, SlidingTiles
 from ninjaless.attention.operands import widths
 from ninjaless.attention.problem import Buffers, Inputs, Outcome
 from ninjaless.attention.routing import is_mappable
+from ninjaless.runtime.arguments import ceil_div
 from ninjaless.runtime.plans import Run, gpu_for
 
 _BLOCKS_PER_PROCESSOR = 16  # what a reduction is split into, so that it fills the GPU

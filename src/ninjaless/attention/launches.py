@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from ninjaless.attention import tiling, walks
-from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles, Triple, ceil_div
+from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles, Triple
 from ninjaless.attention.kernels import backward, bias_gradient, rows, unfused
 from ninjaless.attention.kernels.forward import AdditionalKeys, Keys
 from ninjaless.attention.kernels.softmax import Scale
@@ -15,7 +15,7 @@ from ninjaless.attention.operands import ABSENT, Addressing, mapped, widths
 from ninjaless.attention.problem import Buffers
 from ninjaless.attention.tiling import Job, Tile
 from ninjaless.attention.walks import divisor
-from ninjaless.runtime.arguments import Constant, Operand, Pointer
+from ninjaless.runtime.arguments import Constant, Operand, Pointer, ceil_div
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Launch, Planned
 

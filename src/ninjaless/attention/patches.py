@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, ceil_div
+from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles
 from ninjaless.attention.tile_order import tile_order_index
+from ninjaless.runtime.arguments import ceil_div
 
 _BLOCK_SIDES = {1: (32, 128), 2: (8, 16), 3: (4, 8)}  # shortest and longest, by number of axes
 _TEXT_ROWS = 64

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 
 from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles
@@ -34,10 +33,8 @@ def _is_large(pattern: Pattern) -> bool:
 
 
 def portable_obstacle(pattern: Pattern, query: Tensor) -> str | None:
-    if obstacle := device.triton_obstacle(query.device):
+    if obstacle := device.triton_obstacle(query.device) or device.dtype_obstacle(query.dtype):
         return obstacle
-    if query.dtype == torch.float64:
-        return "kernels take float16, bfloat16 or float32 and the tensors are float64"
     if query.shape[-1] > WIDEST_HEAD:
         return f"kernels take a head dim of at most {WIDEST_HEAD}; use more and narrower heads"
     if max(query.shape[1:-2]) > LONGEST_AXIS:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.attention import checks
-from ninjaless.attention.geometry import ceil_div
+from ninjaless.runtime.arguments import ceil_div
 
 DEFAULT_TILE = (6, 8, 8)
 

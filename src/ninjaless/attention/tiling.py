@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, Triple, ceil_div
+from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, Triple
+from ninjaless.runtime.arguments import ceil_div, power_of_two_above
 from ninjaless.runtime.device import Gpu
 
 SMALL_WINDOW = 512  # keys; below it a block's time goes to loading and masking, not to products
@@ -86,7 +87,7 @@ _SMALLEST = Tile(16, 16, 2, 1)
 
 def padded_width(width: int) -> int:
     """Tensor cores take a power of two, from 16."""
-    return max(16, 1 << (width - 1).bit_length())
+    return max(16, power_of_two_above(width))
 
 
 def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths, job: Job, plain: bool = True) -> Tile:

@@ -6,11 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 from ninjaless.attention import tiling
-from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, Triple, ceil_div
+from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles, Triple
 from ninjaless.attention.kernels import boxes, rows, runs
 from ninjaless.attention.kernels.window import Divisor
 from ninjaless.attention.tiling import Tile
-from ninjaless.runtime.arguments import Constant, Integer, Operand
+from ninjaless.runtime.arguments import Constant, Integer, Operand, ceil_div
 
 ONE = Divisor(Constant(1), None, None)
 

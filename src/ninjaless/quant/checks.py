@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ninjaless.quant.formats import FORMATS
 from ninjaless.runtime.arguments import ceil_div
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from ninjaless.runtime.ops import FLOATS
 
 
 def linear(*arguments: Any) -> tuple[Any, ...]:

@@ -12,10 +12,10 @@ import torch
 from torch.nn import Module, Parameter
 
 from ninjaless.quant import encoding
-from ninjaless.quant.checks import FLOATS
 from ninjaless.quant.formats import Encoded, Format, format_named
 from ninjaless.quant.nn import QuantizedConv2d, QuantizedLayer, QuantizedLinear
 from ninjaless.quant.progress import with_progress
+from ninjaless.runtime.ops import FLOATS
 
 Patterns = str | Iterable[str] | None
 QUANTIZED_CLASSES: dict[Any, Any] = {torch.nn.Linear: QuantizedLinear, torch.nn.Conv2d: QuantizedConv2d}

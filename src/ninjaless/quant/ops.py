@@ -48,8 +48,7 @@ def dequantize(weight: Sequence[Any], format: str, channels: int, depth: int, dt
 
 
 def _route(tensors: Sequence[Any], decoding: Callable[[], str | None] | None = None) -> str:
-    where, dtypes = tensors[0].device, {tensor.dtype for tensor in tensors if tensor is not None}
-    too_wide = "kernels take float16, bfloat16 or float32, not float64" if torch.float64 in dtypes else None
+    where, too_wide = tensors[0].device, device.dtype_obstacle(*(t.dtype for t in tensors if t is not None))
     obstacles = {"cuda": too_wide or device.cuda_obstacle(where) or decoding()} if decoding else {}
     if not obstacles or obstacles["cuda"] or paths.forced():  # a program that only decodes need not import Triton
         obstacles["triton"] = too_wide or device.triton_obstacle(where)

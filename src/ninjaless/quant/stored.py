@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ninjaless.quant.checks import FLOATS
 from ninjaless.quant.formats import Encoded, Format
 from ninjaless.runtime.arguments import ceil_div
+from ninjaless.runtime.ops import FLOATS
 
 
 def keys_of(format: Format) -> tuple[str, ...]:

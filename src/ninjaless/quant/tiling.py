@@ -14,7 +14,6 @@ FUSED_ROWS = 256  # beyond these, dequantizing once beats decoding for each bloc
 FLOAT8_ROWS = 128  # up to these, reading the weights takes the time, and rounding the input would gain nothing
 OLDEST_FLOAT8_ARCH = 89
 _DECODE_WARPS = 16  # on one processor, at 128 registers a thread
-_ROOMY = 200 * 1024  # bytes of shared memory, as on data-center GPUs since Hopper
 _MOST_HELD_SCALES = 32  # by one thread of the decode kernel
 
 
@@ -72,12 +71,11 @@ def can_fuse(layout: Layout) -> bool:
 
 def fused_tiles(gpu: Gpu, layout: Layout, rows: int, itemsize: int) -> FusedTiles:
     """The depth is split until the blocks fill the GPU once."""
-    is_roomy = gpu.shared_memory >= _ROOMY
     if rows <= 32 or itemsize == 4:
         tiles, resident = FusedTiles(32, 64, 256 // itemsize, 1, 4, 3), 4
     elif rows <= 64:
         tiles, resident = FusedTiles(64, 128, 128, 1, 8, 3), 2
-    elif not is_roomy:
+    elif not gpu.is_roomy:
         tiles, resident = FusedTiles(128, 128, 64, 1, 8, 3), 1
     elif rows > 128:
         tiles, resident = FusedTiles(256, 128, 64, 1, 8, 4), 1
@@ -102,6 +100,6 @@ class Float8Tiles(NamedTuple):
 
 def float8_tiles(gpu: Gpu, rows: int, channels: int) -> Float8Tiles:
     fills_gpu = ceil_div(rows, 128) * ceil_div(channels, 256) >= 0.9 * gpu.processors
-    if fills_gpu and gpu.shared_memory >= _ROOMY:
+    if fills_gpu and gpu.is_roomy:
         return Float8Tiles(128, 256, 128, 8, 4)
     return Float8Tiles(128, 128, 128, 4, 3)

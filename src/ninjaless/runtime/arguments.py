@@ -96,7 +96,8 @@ def constants(*values: Any) -> tuple[Constant, ...]:
     return tuple(map(Constant, values))
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Any, b: int) -> Any:
+    """For ints and integer tensors alike."""
     return -(-a // b)
 
 

@@ -30,6 +30,11 @@ class Gpu(NamedTuple):
     shared_memory: int  # bytes that one block may opt in to
     processors: int
 
+    @property
+    def is_roomy(self) -> bool:
+        """Whether it has the shared memory of data-center GPUs since Hopper."""
+        return self.shared_memory >= 200 * 1024
+
 
 # One card of each architecture, to compile for where there is none.
 KNOWN_GPUS = {
@@ -72,6 +77,10 @@ def triton_remedy() -> str:
     package = "triton-windows" if sys.platform == "win32" else "triton"
     pin = f"=={_TRITON_OF_TORCH[minor]}.*" if minor in _TRITON_OF_TORCH else ""
     return f'run: pip install -U "{package}{pin}"'
+
+
+def dtype_obstacle(*dtypes: torch.dtype | None) -> str | None:
+    return "kernels take float16, bfloat16 or float32, not float64" if torch.float64 in dtypes else None
 
 
 @functools.cache

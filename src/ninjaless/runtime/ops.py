@@ -13,6 +13,7 @@ if Version(torch.__version__).release < (2, 4):
     raise ImportError(f"ninjaless's ops need torch 2.4 or later, not {torch.__version__}; run: pip install -U torch")
 
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FLOATS = (*_AUTOCAST_DTYPES, torch.float64)
 _library = torch.library.Library("ninjaless", "DEF")
 
 

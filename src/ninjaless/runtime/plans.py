@@ -117,58 +117,45 @@ class Planned:
 class Resizable:
     """A kernel whose sizes change with every call, so that a plan for each would never be used twice.
 
-    Call it with `(programs, varying, *settings)`. `varying` holds its first arguments: contiguous tensors, None, and
-    ints of which nothing is assumed. `plan(gpu, *settings)` returns the other arguments and the compiler's options.
+    Call it with `(programs, tensors, sizes, *settings)`. Its arguments are the tensors, contiguous or None; the sizes,
+    of which nothing is assumed; and those that `plan(gpu, *settings)` returns, beside the compiler's options.
     """
 
     def __init__(self, kernel: Any, plan: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]) -> None:
         self._kernel, self._plan = kernel, plan
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    def __call__(self, programs: int, varying: Sequence[Any], *settings: Any) -> None:
-        values = [each if type(each) is int else each.data_ptr() for each in varying if each is not None]
-        kinds = tuple(
-            [
-                (each.dtype, each.data_ptr() % VECTOR_BYTES)
-                if isinstance(each, torch.Tensor)
-                else each
-                if each is None
-                else 0
-                for each in varying
-            ]
-        )
-        device, rehearsal = varying[0].device, _rehearsal.get()
+    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: Any) -> None:
         if not programs:
             return
-        if rehearsal:
-            rehearsal[1].append(self._launch(rehearsal[0], kinds, settings)._replace(programs=programs))
-        elif device.type != "cuda":
-            launch = self._launch(gpu_of(device), kinds, settings)
-            given = (
-                value if type(value) is int else leaf for leaf, value in zip(launch.arguments, varying, strict=False)
-            )
-            _interpret(
-                launch._replace(programs=programs, arguments=(*given, *launch.arguments[len(varying) :])), varying
-            )
+        kinds = tuple([None if each is None else (each.dtype, each.data_ptr() % VECTOR_BYTES) for each in tensors])
+        if rehearsal := _rehearsal.get():
+            rehearsal[1].append(self._launch(rehearsal[0], programs, kinds, sizes, settings))
+        elif not tensors[0].is_cuda:
+            _interpret(self._launch(gpu_of(tensors[0].device), programs, kinds, sizes, settings), tensors)
         else:
             try:
-                start, rest_of_shape = self._bound(device, kinds, settings)
-                start(programs.to_bytes(4, "little") + rest_of_shape, *values)
+                start, rest_of_shape = self._bound(tensors[0].get_device(), kinds, len(sizes), settings)
+                addresses = [each.data_ptr() for each in tensors if each is not None]
+                start(programs.to_bytes(4, "little") + rest_of_shape, *addresses, *sizes)
             except Exception as error:
                 raise _failure(self._kernel.__name__, error) from error
 
-    def _launch(self, gpu: Gpu, kinds: tuple[Any, ...], settings: tuple[Any, ...]) -> Launch:
+    def _launch(self, gpu: Gpu, programs: int, kinds: Sequence[Any], sizes: Sequence[int], settings: Any) -> Launch:
         fixed, options = self._plan(gpu, *settings)
-        varying = (kind and aligned_pointer(Operand(slot, kind[0], (), (), kind[1])) for slot, kind in enumerate(kinds))
-        return Launch(self._kernel, 0, (*varying, *fixed), options)
+        pointers = (
+            kind and aligned_pointer(Operand(slot, kind[0], (), (), kind[1])) for slot, kind in enumerate(kinds)
+        )
+        return Launch(self._kernel, programs, (*pointers, *sizes, *fixed), options)
 
-    def _bind(self, device: torch.device, kinds: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, bytes]:
+    def _bind(self, index: int, kinds: Sequence[Any], size_count: int, settings: Any) -> tuple[Any, bytes]:
         from ninjaless.runtime.launcher import launcher
 
-        launch = self._launch(gpu_of(device), kinds, settings)
-        cubin = launch.compile(gpu_of(device).arch)
-        varying = ["Q" if kind else "i" for kind in kinds if kind is not None]
-        start = launcher(cubin.image, cubin.symbol, device.index, varying + launch.parameters(cubin)[len(varying) :])
+        gpu = gpu_of(torch.device("cuda", index))
+        launch = self._launch(gpu, 0, kinds, [0] * size_count, settings)
+        cubin = launch.compile(gpu.arch)
+        varying = ["Q" for kind in kinds if kind] + ["i"] * size_count
+        start = launcher(cubin.image, cubin.symbol, index, varying + launch.parameters(cubin)[len(varying) :])
         return start, Shape((0, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory).packed()[4:]
 
 

@@ -41,8 +41,8 @@ def pointwise(features: Tensor, weight: Tensor, bias: Tensor | None, coordinates
 
 def _coarser(level: Level, stencil: Stencil) -> Level:
     """Every cell whose window holds a voxel."""
-    cells = grid.readers(level.sites.index.coordinates, stencil)
     shape: Any = level.shape
+    box: Any = ()
     if shape is not None:  # the padding is minus the first offset
         sides = zip(shape, stencil.offsets, stencil.stride, strict=True)
         shape = tuple((size - 1 - axis[0] - axis[-1]) // step + 1 for size, axis, step in sides)
@@ -50,9 +50,9 @@ def _coarser(level: Level, stencil: Stencil) -> Level:
             raise ValueError(
                 f"the kernel is larger than the padded shape {level.shape}; use a smaller one, or more padding"
             )
-        cells = cells[grid.within(cells, (0, 0, 0), [size - 1 for size in shape])]
+        box = (0, 0, 0), [size - 1 for size in shape]
     stride: Any = tuple(a * b for a, b in zip(level.stride, stencil.stride, strict=True))
-    return Level(Sites.among(cells), shape, stride, _shifted(level.centre, stencil, level.stride))
+    return Level(level.sites.index.readers(stencil, *box), shape, stride, _shifted(level.centre, stencil, level.stride))
 
 
 def convolve_transposed(

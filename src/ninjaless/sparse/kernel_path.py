@@ -1,8 +1,7 @@
-"""Launching the kernels. Each function has a twin in `torch_path`, or builds the hash table that one needs."""
+"""Launching the kernels that multiply. Each function has a twin in `torch_path`."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -12,42 +11,12 @@ from ninjaless.runtime.arguments import ceil_div, constants, fixed_size, power_o
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Resizable, gpu_for
 from ninjaless.sparse import tiling
-from ninjaless.sparse.geometry import Stencil
-from ninjaless.sparse.kernels import convolution, hashing
+from ninjaless.sparse.kernels import convolution
 from ninjaless.sparse.kernels import weight_gradient as gradient
 from ninjaless.sparse.tables import Pairs, Table, taps_per_bit
 
 Plan = tuple[tuple[Any, ...], dict[str, Any]]
-_INSERTS, _PROBES, _SUMMED = 128, 512, 128  # by one block
-
-
-def hash_table(coordinates: Tensor) -> Tensor:
-    """At most a quarter full, since most probes are for voxels that are not there."""
-    rows = len(coordinates)
-    slots = coordinates.new_full((min(power_of_two_above(4 * rows + 1), 2**30) + 1,), -1)
-    _insert(ceil_div(rows, _INSERTS), (coordinates, slots, rows, len(slots) - 2))
-    return slots
-
-
-def look_up(
-    targets: Tensor, coordinates: Tensor, slots: Tensor, stencil: Stencil, divides: bool
-) -> tuple[Tensor, Tensor]:
-    offsets, rows = _offsets(stencil, targets.device), len(targets)
-    keys, neighbors, bits = (
-        targets.new_empty(rows),
-        targets.new_empty(len(offsets), rows),
-        8 if len(offsets) <= 8 else 32,
-    )
-    tensors = targets, offsets, coordinates, slots, neighbors, keys
-    _look_up(
-        ceil_div(rows, _PROBES // bits), (*tensors, rows, len(slots) - 2, len(offsets), *stencil.stride), divides, bits
-    )
-    return keys, neighbors
-
-
-@functools.cache
-def _offsets(stencil: Stencil, device: torch.device) -> Tensor:
-    return torch.tensor(stencil.taps, dtype=torch.int32, device=device)
+_SUMMED = 128  # by one block
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table, transposed: bool, mirrored: bool) -> Tensor:
@@ -56,7 +25,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table, trans
     tiles, out = tiling.convolution_tiles(gpu_for(x.device), depth, channels, x.itemsize), x.new_empty((rows, channels))
     tensors = x.contiguous(), weight.to(x.dtype).contiguous(), bias if bias is None else bias.contiguous(), out
     programs = ceil_div(rows, tiles.height) * ceil_div(channels, tiles.width)
-    _gather_matmul(programs, (*tensors, *table, rows), depth, channels, taps, mirrored, transposed, tiles)
+    _gather_matmul(programs, (*tensors, *table), (rows,), depth, channels, taps, mirrored, transposed, tiles)
     return out
 
 
@@ -72,14 +41,19 @@ def weight_gradient(x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtyp
     )
     _multiply_runs(
         most_runs * blocks,
-        (x.contiguous(), out_grad.contiguous(), *pairs, partials, run_length),
+        (x.contiguous(), out_grad.contiguous(), *pairs, partials),
+        (run_length,),
         depth,
         channels,
         taps,
         tiles,
     )
     _add_runs(
-        taps * ceil_div(depth * channels, _SUMMED), (partials, pairs.starts, result, run_length), depth * channels, taps
+        taps * ceil_div(depth * channels, _SUMMED),
+        (partials, pairs.starts, result),
+        (run_length,),
+        depth * channels,
+        taps,
     )
     return result
 
@@ -107,10 +81,6 @@ def _plan_sums(gpu: Gpu, size: int, taps: int) -> Plan:
     return (fixed_size(size), taps, *constants(_tap_vector(taps), 8, _SUMMED)), {"num_warps": 4}
 
 
-_insert = Resizable(hashing.insert, lambda gpu: (constants(_INSERTS), {"num_warps": _INSERTS // 32}))
-_look_up = Resizable(
-    hashing.look_up, lambda gpu, divides, bits: (constants(divides, bits, _PROBES // bits), {"num_warps": 4})
-)
 _gather_matmul = Resizable(convolution.gather_matmul, _plan_convolution)
 _multiply_runs = Resizable(gradient.multiply_runs, _plan_runs)
 _add_runs = Resizable(gradient.add_runs, _plan_sums)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+import sys
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ninjaless.runtime.arguments import ceil_div
 from ninjaless.sparse import coordinates as grid
-from ninjaless.sparse import torch_path
 from ninjaless.sparse.geometry import LARGEST_COORDINATE, Stencil
-from ninjaless.sparse.routing import kernels_for
+from ninjaless.sparse.routing import finder_for
 from ninjaless.sparse.tables import Pairs, Table
 
 Made = TypeVar("Made")
 MOST_VOXELS = 2**29  # a hash table's slots are counted in 32 bits
+_LOWEST, _HIGHEST = (-(2**31),) * 3, (2**31 - 1,) * 3
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
@@ -35,7 +37,7 @@ def check_coordinates(coordinates: object, columns: str = "batch, x, y, z") -> N
 def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], Made]) -> Made:
     """What `make` returns depends on data, so torch.compile must not trace it; and training may use it later."""
     if key not in cache:
-        cache[key] = (torch.compiler.disable(_ordinarily) if torch.compiler.is_compiling() else _ordinarily)(make)
+        cache[key] = (_untraced if "torch._dynamo" in sys.modules else _ordinarily)(make)
     return cache[key]
 
 
@@ -46,6 +48,9 @@ def _ordinarily(make: Callable[[], Made]) -> Made:
         return make()
 
 
+_untraced = torch._disable_dynamo(_ordinarily)  # its first call would import the compiler, which takes seconds
+
+
 class Index:
     """Finds rows by their coordinates. Of rows that have the same, it sees only the first.
 
@@ -54,31 +59,46 @@ class Index:
     """
 
     def __init__(self, coordinates: Tensor, may_repeat: bool) -> None:
-        self.coordinates, self._slots = coordinates, None
+        self.coordinates, self._finder = coordinates, finder_for(coordinates)
         self.first_rows: Tensor | None = None
         self.places: Tensor | None = None
-        if not may_repeat or ((kernels := kernels_for(coordinates.device)) and self._hashed(kernels)[-1].item() < 0):
-            return
-        voxels, places = grid.distinct(coordinates)
-        if len(voxels) < len(coordinates):
-            self.coordinates, self._slots = voxels, None
-            self.first_rows, self.places = grid.find(voxels, coordinates), places
+        bounds, seems_to_repeat = self._finder.survey()
+        self.bounds = _in_range(bounds)
+        if may_repeat and seems_to_repeat:
+            voxels, places = grid.distinct(coordinates)
+            if len(voxels) < len(coordinates):
+                self.coordinates, self._finder = voxels, finder_for(voxels)
+                self.first_rows, self.places = grid.find(voxels, coordinates), places
 
-    def _hashed(self, kernels: Any) -> Any:
-        if self._slots is None:
-            self._slots = kernels.hash_table(self.coordinates)
-        return self._slots
-
-    def look_up(self, targets: Tensor, stencil: Stencil, divides: bool = False) -> tuple[Tensor, Tensor]:
-        """The keys and neighbours of a `Table`, by row."""
-        if kernels := kernels_for(targets.device):
-            return kernels.look_up(targets, self.coordinates, self._hashed(kernels), stencil, divides)
-        return torch_path.look_up(targets, self.coordinates, stencil, divides)
+    def table_for(self, targets: Tensor, stencil: Stencil, divides: bool) -> Table:
+        found, keys = self._finder.look_up(targets, stencil, divides)
+        return self._finder.arranged(found, keys.sort(stable=True, descending=True).indices)
 
     def rows_read_by(self, targets: Tensor, stencil: Stencil) -> Tensor:
         """`[targets, taps]`, with -1 where there is no voxel."""
-        found = self.look_up(_packed(targets), stencil)[1].T
+        found = self._finder.look_up(_packed(targets), stencil, False)[0]
         return found if self.first_rows is None else self.first_rows[found].where(found >= 0, -1).int()
+
+    def readers(self, stencil: Stencil, first: Sequence[int] = _LOWEST, last: Sequence[int] = _HIGHEST) -> Sites:
+        """The cells from `first` to `last` whose window holds a voxel, sorted."""
+        low, high = map(list, self.bounds)
+        for column, (axis, step) in enumerate(zip(stencil.offsets, stencil.stride, strict=True), 1):
+            low[column] = max(ceil_div(low[column] - max(axis), step), first[column - 1])
+            high[column] = min((high[column] - min(axis)) // step, last[column - 1])
+        return Sites(self._finder.readers(stencil, (low, high)), may_repeat=False)
+
+    def divided_by(self, stride: tuple[int, ...]) -> Sites:
+        return self.readers(Stencil(tuple(tuple(range(step)) for step in stride), stride))
+
+
+def _in_range(bounds: grid.Bounds) -> grid.Bounds:
+    low, high = bounds
+    if low[0] < 0 or max(-min(low), max(high)) > LARGEST_COORDINATE:
+        raise ValueError(
+            f"coordinates run from {low} to {high}; the batch index must not be negative, and all must be under "
+            "2**30 in magnitude. Check the order of the columns, or use larger voxels."
+        )
+    return bounds
 
 
 def _packed(coordinates: Tensor) -> Tensor:
@@ -104,21 +124,18 @@ class Sites:
 
     @cached_property
     def bounds(self) -> grid.Bounds:
-        low, high = bounds = grid.bounds_of(self.coordinates)
-        if low[0] < 0 or max(-min(low), max(high)) > LARGEST_COORDINATE:
-            raise ValueError(
-                f"coordinates run from {low} to {high}; the batch index must not be negative, and all must be under "
-                "2**30 in magnitude. Check the order of the columns, or use larger voxels."
-            )
-        return bounds
+        return _in_range(grid.bounds_of(self.coordinates))
 
     @property
     def index(self) -> Index:
         return self.derive("index", self._checked_index)
 
     def _checked_index(self) -> Index:
-        _ = self.bounds
-        return Index(_packed(self.coordinates), self._may_repeat)
+        if self.coordinates.dtype == torch.int64:
+            _ = self.bounds  # before the narrowing could hide an overflow
+        index = Index(_packed(self.coordinates), self._may_repeat)
+        self.bounds = index.bounds
+        return index
 
     def derive(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """`make` runs once. Its result must not refer to these sites, or only the garbage collector could free them."""
@@ -126,7 +143,7 @@ class Sites:
 
     def map_to(self, target: Sites, stencil: Stencil) -> KernelMap:
         # The key names no target, or torch.compile would compile again for each scan.
-        place, make = 0, lambda: KernelMap(self.index, target.index, stencil, target.bounds)
+        place, make = 0, lambda: KernelMap(self.index, target.index, stencil)
         while (known := self.derive((stencil, place), make)).target is not target.index:
             place += 1
         return known
@@ -135,9 +152,9 @@ class Sites:
 class KernelMap:
     """Which source rows each target row reads through each tap. Its parts are built when first needed."""
 
-    def __init__(self, source: Index, target: Index, stencil: Stencil, target_bounds: grid.Bounds) -> None:
+    def __init__(self, source: Index, target: Index, stencil: Stencil) -> None:
         reach = max(
-            max(-low, high) * step for low, high, step in zip(*target_bounds, (1, *stencil.stride), strict=True)
+            max(-low, high) * step for low, high, step in zip(*target.bounds, (1, *stencil.stride), strict=True)
         )
         if reach > 3 * 2**29:
             raise ValueError(f"coordinates times the stride {stencil.stride} reach {reach}; they must stay under 2**30")
@@ -157,4 +174,4 @@ class KernelMap:
 
     def _built(self, divides: bool) -> Table:
         read, readers = (self.target, self.source) if divides else (self.source, self.target)
-        return Table.sorted_from(*read.look_up(readers.coordinates, self.stencil, divides))
+        return read.table_for(readers.coordinates, self.stencil, divides)

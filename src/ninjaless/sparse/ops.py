@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninjaless.runtime.ops import autocast, define, differentiate, must_decompose
+from ninjaless.runtime.ops import FLOATS, autocast, define, differentiate, must_decompose
 from ninjaless.runtime.prepared import needs_no_dispatcher
 from ninjaless.sparse import torch_path
 from ninjaless.sparse.maps import KernelMap
 from ninjaless.sparse.routing import kernels_for
 from ninjaless.sparse.tables import Pairs, Table
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NOTHING = None, None, None
 
 
@@ -49,7 +48,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, tra
 
 
 def check(x: Tensor, weight: Tensor, bias: Tensor | None, taps: int, rows: Tensor) -> None:
-    if x.ndim != 2 or x.dtype not in _FLOATS:
+    if x.ndim != 2 or x.dtype not in FLOATS:
         raise ValueError(f"features are {x.dtype} of shape {tuple(x.shape)}; give floats of shape [rows, channels]")
     if x.shape[0] != rows.shape[0]:
         raise ValueError(f"features have {x.shape[0]} rows and coordinates {rows.shape[0]}; give one of each per voxel")
@@ -112,7 +111,7 @@ _convolve = define(
     f"{_listed('Tensor?', Table._fields, 'reverse_')}, {_listed('Tensor?', Pairs._fields)}, "
     "bool swapped, bool mirrored, bool reverse_mirrored) -> Tensor",
     _compute,
-    lambda x, weight, bias, keys, *rest: x.new_empty((keys.shape[0], weight.shape[1 if rest[-3] else 2])),
+    lambda x, weight, bias, order, *rest: x.new_empty((order.shape[0], weight.shape[1 if rest[-3] else 2])),
 )
 _weight_gradient = define(
     f"sparse_weight_gradient(Tensor x, Tensor grad, {_listed('Tensor', Pairs._fields)}, ScalarType dtype) -> Tensor",

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from ninjaless.runtime.arguments import ceil_div, power_of_two_above
 from ninjaless.runtime.device import Gpu
 
-_ROOMY = 200 * 1024  # bytes of shared memory, as on data-center GPUs since Hopper
-
 
 class Tiles(NamedTuple):
     """Of a product `[height, step] @ [step, width]`."""
@@ -30,10 +28,10 @@ def convolution_tiles(gpu: Gpu, depth: int, channels: int, itemsize: int) -> Til
     """Low tiles skip the most taps. Wide layers need high ones, or reading the weights would bound them."""
     step = 16 if depth <= 16 else 64 if depth % 64 == 0 and itemsize == 2 else 32
     width = _side(channels, 32, 256 // itemsize)
-    if itemsize == 2 and channels % 256 == 0 and gpu.shared_memory >= _ROOMY:
+    if itemsize == 2 and channels % 256 == 0 and gpu.is_roomy:
         return Tiles(128, 256, step, 8, 5)
     if width == 128 and depth >= 128:
-        return Tiles(128, 128, step, 8, 5 if gpu.shared_memory >= _ROOMY else 4)
+        return Tiles(128, 128, step, 8, 5 if gpu.is_roomy else 4)
     return Tiles(64, width, step, 4, 5)
 
 

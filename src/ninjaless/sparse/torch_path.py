@@ -7,32 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from ninjaless.sparse import coordinates as grid
-from ninjaless.sparse.geometry import Stencil
-from ninjaless.sparse.tables import Pairs, Table, taps_per_bit
-
-_QUERIES_AT_ONCE = 2**22
-
-
-def look_up(targets: Tensor, coordinates: Tensor, stencil: Stencil, divides: bool) -> tuple[Tensor, Tensor]:
-    """The keys and neighbours of a `Table`, by row. With `divides`, the stencil is followed backwards."""
-    taps = len(stencil.taps)
-    neighbors = targets.new_full((taps, len(targets)), -1)
-    readers, read = (coordinates, targets) if divides else (targets, coordinates)
-    step = max(_QUERIES_AT_ONCE // max(len(readers), 1), 1)
-    for first in range(0, taps, step):
-        found = grid.find(grid.read_by(readers, stencil, slice(first, first + step)), read)
-        if divides:
-            tap, reader = (found >= 0).nonzero(as_tuple=True)
-            neighbors[first + tap, found[tap, reader]] = reader.int()
-        else:
-            neighbors[first : first + step] = found
-    keys = targets.new_zeros(len(targets))
-    for index in range(taps):
-        keys |= (neighbors[index] >= 0).int() << index // taps_per_bit(taps)
-    for shift in (1, 2, 4, 8, 16):
-        keys ^= keys >> shift
-    return keys, neighbors
+from ninjaless.sparse.tables import Pairs, Table
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table) -> Tensor:

@@ -13,7 +13,7 @@ from ninjaless.compat.torchsparse import convolution, points, utils
 from ninjaless.compat.torchsparse.convolution import ONES, times
 from ninjaless.compat.torchsparse.tensor import BaseTensor
 from ninjaless.compat.torchsparse.utils import make_ntuple
-from ninjaless.sparse import coordinates as grid
+from ninjaless.runtime.arguments import ceil_div
 from ninjaless.sparse import reductions
 from ninjaless.sparse.geometry import Stencil
 from ninjaless.sparse.maps import Sites
@@ -48,23 +48,20 @@ def _downsampled(
     tensor_stride: tuple[int, ...],
     dilation: tuple[int, ...] = ONES,
 ) -> Sites:
-    cells, period = sites.index.coordinates, times(stride, tensor_stride)
-    steps = cells.new_tensor([1, *period])
+    index, period = sites.index, times(stride, tensor_stride)
+    steps, lowest = index.coordinates.new_tensor([1, *period]), index.bounds[0][1:]
     if dilation != ONES or not all(step in (1, side) for step, side in zip(stride, size, strict=True)):
-        reached = (
-            grid.readers(
-                cells, convolution.mirrored(_stencil(size, times(tensor_stride, dilation)))._replace(stride=period)
-            )
-            * steps
-        )
-        return Sites.among(reached[grid.within(reached, sites.bounds[0][1:], (2**31,) * 3)])
-    truncates = sys.modules["torchsparse"].__version__.startswith("2")
-    if truncates and min(sites.bounds[0]) < 0:
+        stencil = convolution.mirrored(_stencil(size, times(tensor_stride, dilation)))._replace(stride=period)
+        coarse = index.readers(stencil, list(map(ceil_div, lowest, period)))
+    elif sys.modules["torchsparse"].__version__.startswith("2") and min(lowest) < 0:
         convolution.warn_once(
             "TorchSparse 2.0 rounds negative coordinates toward zero when it strides, which drops some voxels, and so "
             "does this stand-in. Shift the coordinates to start at 0, or ask for torchsparse==1.4.0."
         )
-    return Sites.among(torch.div(cells, steps, rounding_mode="trunc" if truncates else "floor") * steps)
+        coarse = Sites.among(torch.div(index.coordinates, steps, rounding_mode="trunc"))
+    else:
+        coarse = index.divided_by(period)
+    return Sites(coarse.coordinates * steps, may_repeat=False)
 
 
 def spdownsample(coords: Tensor, stride: Any = 2, kernel_size: Any = 2, tensor_stride: Any = 1) -> Tensor:

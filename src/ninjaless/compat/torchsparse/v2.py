@@ -81,13 +81,9 @@ class Window(NamedTuple):
         return all(step in (1, side) for step, side in zip(self.stride, self.spans[0], strict=True))
 
 
-def _divided(sites: Sites, stride: Numbers) -> Sites:
-    return Sites.among(sites.index.coordinates // sites.index.coordinates.new_tensor([1, *stride]))
-
-
 def _windowed(sites: Sites, window: Window, out_extents: Numbers | None, taps: Stencil) -> Sites:
     """The cells whose window holds a voxel and lies in range. With no range, the batch's greatest voxel sets one."""
-    low, high = (bound[1:] for bound in sites.bounds)
+    low, high = (bound[1:] for bound in sites.index.bounds)
     first = [0, 0, 0]
     if settings.state.allow_negative_coordinates:
         first = [math.trunc((n + k - 1 - 2 * p) / s) for n, k, s, p in zip(low, *window.spans, strict=True)]
@@ -100,8 +96,7 @@ def _windowed(sites: Sites, window: Window, out_extents: Numbers | None, taps: S
                 "expect. For a new model, call torchsparse.nn.functional.set_kmap_mode('hashmap') and use a "
                 "kernel_size equal to the stride, or give the input an ample spatial_range."
             )
-    cells = grid.readers(sites.index.coordinates, window.stencil(window.padding))
-    return Sites.among(cells[grid.within(cells, first, last)])
+    return sites.index.readers(window.stencil(window.padding), first, last)
 
 
 def _generated(sites: Sites, window: Window, out_extents: Numbers | None) -> Sites:
@@ -121,7 +116,7 @@ def spdownsample(
 ) -> Tensor:
     sites, window = SparseTensor(None, _coords).sites(), _window(kernel_size, stride, padding)
     if window.tiles or downsample_mode == "minkowski":
-        return _divided(sites, window.stride).coordinates
+        return sites.index.divided_by(window.stride).coordinates
     return _windowed(sites, window, _extents(spatial_range), window.stencil(window.padding)).coordinates
 
 
@@ -181,7 +176,7 @@ def conv3d(
             window.stencil(window.padding) if is_fly else centred,
         )
         if not is_fly and (window.tiles or settings.geometry_mode("downsample_mode", config) == "minkowski"):
-            coarse = sites.derive(("divided", window.stride), lambda: _divided(sites, window.stride))
+            coarse = sites.derive(("divided", window.stride), lambda: sites.index.divided_by(window.stride))
         else:
             rule = "windowed", window, extents, settings.state.allow_negative_coordinates
             coarse = sites.derive(rule, lambda: _windowed(sites, window, extents, stencil))

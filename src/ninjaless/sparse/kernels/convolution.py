@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ninjaless.sparse.kernels.tabulating import BAND
+
 
 @triton.jit
 def lowest_bit(mask: tl.tensor) -> tl.tensor:
@@ -16,9 +18,9 @@ def gather_matmul(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    keys: tl.tensor,
     order: tl.tensor,
     neighbors: tl.tensor,
+    masks: tl.tensor,
     rows: tl.tensor,
     depth: tl.tensor,
     channels: tl.tensor,
@@ -35,19 +37,20 @@ def gather_matmul(
     `weight` is `[taps, depth, channels]`, with the last two swapped if TRANSPOSED and the taps reversed if mirrored.
     """
     channel_blocks = tl.cdiv(channels, CHANNELS)
-    place = tl.program_id(0) // channel_blocks * ROWS + tl.arange(0, ROWS)
+    first = tl.program_id(0) // channel_blocks * ROWS
+    place = first + tl.arange(0, ROWS)
     channel = tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)
-    exists, ahead, bits = place < rows, tl.arange(0, STEP), tl.arange(0, 32)
+    exists, ahead = place < rows, tl.arange(0, STEP)
 
     # Rows are sorted by which neighbours they have, so a block's rows together lack most taps.
-    key = tl.load(keys + place, exists, other=0)
-    is_live = tl.max(((key ^ (key >> 1))[:, None] >> bits[None, :]) & 1, 0)
-    live = tl.sum(is_live << bits)
+    live = 0
+    for band in tl.static_range(ROWS // BAND):
+        live |= tl.load(masks + first // BAND + band, first + band * BAND < rows, other=0)
 
     # One flat loop with no branch, over the live taps and the depth, so that Triton prefetches across taps.
     sums = tl.zeros((ROWS, CHANNELS), tl.float32)
     member, k = 0, 0
-    for _ in range(tl.sum(is_live) * taps_per_bit * tl.cdiv(depth, STEP)):
+    for _ in range(tl.sum((live >> tl.arange(0, 32)) & 1) * taps_per_bit * tl.cdiv(depth, STEP)):
         tap = lowest_bit(live) * taps_per_bit + member
         neighbor = tl.load(neighbors + tap.to(tl.int64) * rows + place, exists & (tap < taps), other=-1)
         inner = tl.multiple_of(k, STEP) + ahead

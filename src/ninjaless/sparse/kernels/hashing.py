@@ -6,10 +6,7 @@ A slot holds only a row, or EMPTY. Probes compare the coordinates themselves, so
 import triton
 import triton.language as tl
 
-from ninjaless.sparse import tables
-
 EMPTY = tl.constexpr(-1)
-MASK_BITS = tl.constexpr(tables.MASK_BITS)
 
 
 @triton.jit
@@ -32,11 +29,21 @@ def first_slot(front: tl.tensor, back: tl.tensor, last_slot: tl.tensor) -> tl.te
 
 
 @triton.jit
+def widen_bounds(bounds: tl.tensor, coordinates: tl.tensor, row: tl.tensor) -> None:
+    """Each column's least value plus 2**31, then 2**31 - 1 less its greatest: unsigned minima, which EMPTY starts."""
+    column, minima = tl.arange(0, 4), bounds.to(tl.pointer_type(tl.uint32))
+    values = tl.load(coordinates + 4 * row[:, None] + column[None, :])
+    tl.atomic_min(minima + column, (~tl.min(values, 0) ^ 0x7FFFFFFF).to(tl.uint32, bitcast=True), sem="relaxed")
+    tl.atomic_min(minima + 4 + column, (tl.max(values, 0) ^ 0x7FFFFFFF).to(tl.uint32, bitcast=True), sem="relaxed")
+
+
+@triton.jit
 def insert(
     coordinates: tl.tensor, slots: tl.tensor, rows: tl.tensor, last_slot: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """The entry after the last slot stays EMPTY unless a voxel is there twice."""
+    """Nine entries follow the last slot. Eight learn the bounds, and one stays EMPTY unless a voxel is there twice."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    widen_bounds(slots + last_slot + 1, coordinates, tl.minimum(row, rows - 1))
     pending = row < rows
     front, back = voxel_at(coordinates, row, pending)
     slot = first_slot(front, back, last_slot)
@@ -46,68 +53,27 @@ def insert(
         pending &= holder != EMPTY
         held_front, held_back = voxel_at(coordinates, holder, pending)
         is_twin = pending & (held_front == front) & (held_back == back)
-        tl.store(slots + last_slot + 1 + tl.zeros_like(row), 0, is_twin)
+        tl.store(slots + last_slot + 9 + tl.zeros_like(row), 0, is_twin)
         pending &= ~is_twin
         slot = (slot + 1) & last_slot
 
 
 @triton.jit
-def look_up(
-    targets: tl.tensor,
-    offsets: tl.tensor,
+def row_of(
+    front: tl.tensor,
+    back: tl.tensor,
+    pending: tl.tensor,
     coordinates: tl.tensor,
     slots: tl.tensor,
-    neighbors: tl.tensor,
-    keys: tl.tensor,
-    rows: tl.tensor,
     last_slot: tl.tensor,
-    taps: tl.tensor,
-    stride_x: tl.tensor,
-    stride_y: tl.tensor,
-    stride_z: tl.tensor,
-    DIVIDES: tl.constexpr,
-    BITS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """For each target and tap, the row at `target * stride + offset`, or at `(target - offset) / stride` if DIVIDES."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    own = targets + 4 * tl.minimum(row, rows - 1)[None, :]
-    bit, taps_per_bit = tl.arange(0, BITS)[:, None], tl.cdiv(taps, MASK_BITS)
-    mask = tl.zeros((ROWS,), tl.int32)
-    for member in range(taps_per_bit):
-        tap = bit * taps_per_bit + member
-        exists = (tap < taps) & (row < rows)[None, :]
-        offset = offsets + 3 * tl.minimum(tap, taps - 1)
-        x, x_is_whole = stepped(tl.load(own + 1), tl.load(offset), stride_x, DIVIDES)
-        y, y_is_whole = stepped(tl.load(own + 2), tl.load(offset + 1), stride_y, DIVIDES)
-        z, z_is_whole = stepped(tl.load(own + 3), tl.load(offset + 2), stride_z, DIVIDES)
-        front, back = joined(tl.load(own), x), joined(y, z)
-
-        pending = exists & x_is_whole & y_is_whole & z_is_whole
-        slot, found = first_slot(front, back, last_slot), tl.full((BITS, ROWS), EMPTY, tl.int32)
-        while tl.max(pending.to(tl.int32)) > 0:
-            holder = tl.load(slots + slot, pending, other=EMPTY)
-            held_front, held_back = voxel_at(coordinates, holder, holder != EMPTY)
-            is_it = (holder != EMPTY) & (held_front == front) & (held_back == back)
-            found = tl.where(is_it, holder, found)
-            pending = (holder != EMPTY) & ~is_it
-            slot = (slot + 1) & last_slot
-        tl.store(neighbors + tap.to(tl.int64) * rows + row[None, :], found, exists)
-        mask |= tl.sum((found != EMPTY).to(tl.int32) << bit, 0)
-
-    for level in tl.static_range(5):  # the mask's place in the Gray code
-        mask ^= mask >> 2**level
-    tl.store(keys + row, mask, row < rows)
-
-
-@triton.jit
-def stepped(
-    position: tl.tensor, offset: tl.tensor, stride: tl.tensor, DIVIDES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where a tap leads on one axis, and whether that is a whole cell."""
-    if DIVIDES:
-        cell = (position - offset) // stride
-        return cell, cell * stride == position - offset
-    else:
-        cell = position * stride + offset
-        return cell, cell == cell
+) -> tl.tensor:
+    """The row that has these coordinates, or EMPTY. Only those that are `pending` are sought."""
+    slot, row = first_slot(front, back, last_slot), tl.full(pending.shape, EMPTY, tl.int32)
+    while tl.max(pending.to(tl.int32)) > 0:
+        holder = tl.load(slots + slot, pending, other=EMPTY)
+        held_front, held_back = voxel_at(coordinates, holder, holder != EMPTY)
+        is_it = (holder != EMPTY) & (held_front == front) & (held_back == back)
+        row = tl.where(is_it, holder, row)
+        pending = (holder != EMPTY) & ~is_it
+        slot = (slot + 1) & last_slot
+    return row
