@@ -14,11 +14,15 @@ def planned_launches(arch, function, *arguments):
     return launches
 
 
-def assert_fit_for(arch, launch, tensor_cores=True):
-    """Returns the kernel's PTX."""
+def assert_loadable_on(arch, launch):
     cubin = launch.compile(arch)
     assert cubin.shared_memory <= KNOWN_GPUS[arch].shared_memory
     check_layout(cubin.image, cubin.symbol, launch.parameters(cubin))
+
+
+def assert_fit_for(arch, launch, tensor_cores=True):
+    """Returns the kernel's PTX."""
+    assert_loadable_on(arch, launch)
     ptx = compile_kernel(launch.kernel, launch.arguments, launch.options, arch).asm["ptx"]
     assert bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)) == tensor_cores
     return ptx

@@ -60,5 +60,5 @@ def test_bench_writes_json(tmp_path, monkeypatch):
     report = json.loads((tmp_path / "out.json").read_text())
     (case,) = report["cases"]
     assert (report["card"], report["versions"]["torch"]) == (torch.cuda.get_device_name(), torch.__version__)
-    assert case["path"] == "triton"
+    assert case["path"] == "cuda"
     assert "skipped" in case["peers"]["FlexAttention"]

@@ -135,6 +135,27 @@ def neighborhood_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16,
     return Problem("neighborhood_attention", tensors, settings | {"scale": _scale(rng, for_hopper)})
 
 
+def small_window_problem(seed, dtype, device="cpu", longest=40):
+    """One that the CUDA C++ kernel takes."""
+    rng = random.Random(seed)
+    dim = rng.choice([16, 32, 32, 48, 64, 64])
+    kernel = [rng.choice([1, 2, 3, 5, 7, 7, 7] + [8, 9, 11] * (dim <= 32)) for _ in range(2)]
+    dilation = [rng.choice([1, 1, 2, 3]) for _ in range(2)]
+    lengths = [
+        k * d + rng.choice([0, 1, rng.randint(2, longest)] + [rng.randint(2, longest)] * 2)
+        for k, d in zip(kernel, dilation, strict=True)
+    ]
+    (heads, key_heads, _, _), batch = _heads(rng, [dim], False), rng.randint(1, 2)
+    counts = {"q": heads, "k": key_heads, "v": key_heads}
+    tensors = {
+        name: random_tensor(rng, (batch, *lengths, n, dim), dtype, device, ALIGNED) for name, n in counts.items()
+    }
+    if rng.random() < 0.4:
+        tensors["bias"] = random_tensor(rng, (heads, *(2 * k - 1 for k in kernel)), dtype, device, ["contiguous"])
+    settings = {"kernel_size": kernel, "stride": (1, 1), "dilation": dilation, "is_causal": (False, False)}
+    return Problem("neighborhood_attention", tensors, settings | {"scale": _scale(rng, False)})
+
+
 def sliding_tile_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16, 24), for_hopper=False):
     rng = random.Random(seed)
     longest = round(tokens ** (1 / 3))

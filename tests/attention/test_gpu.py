@@ -11,7 +11,7 @@ from ninjaless.attention.unfused import neighborhood_scores
 from tests.accuracy import assert_as_good_as_pytorch, worst_row_error
 from tests.attention import reference
 from tests.attention.golden import golden_cases
-from tests.attention.problems import FUSED, KINDS, Problem
+from tests.attention.problems import FUSED, KINDS, Problem, small_window_problem
 
 pytestmark = pytest.mark.gpu
 
@@ -45,6 +45,12 @@ def test_portable_kernels(kind, seed):
 def test_hopper_kernels(kind, seed):
     with ninjaless.force_path("hopper"):
         kind(seed, HALVES[seed % 2], "cuda", tokens=4000, for_hopper=True).check()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_small_window_kernel(seed):
+    with ninjaless.force_path("cuda"):
+        small_window_problem(seed, HALVES[seed % 2], "cuda").check(gradients=seed < 6)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -126,7 +132,8 @@ def test_the_automatic_path(hopper):
         return ninjaless.which_path(neighborhood_attention, *args, **kwargs)
 
     assert route(q, q, q, 31).path == "hopper"
-    assert route(q, q, q, 7).path == "triton"
+    assert route(q[..., :64], q[..., :64], q[..., :64], 7).path == "cuda"
+    assert route(q, q, q, 7, stride=2).path == "triton"
     assert route(q, q, q, 31, dilation=2) == ("triton", "the Hopper kernel takes no dilation")
     assert "16 bytes" in route(q[..., 1:65], q[..., :64], q[..., :64], 31).reason
 

@@ -1,16 +1,19 @@
 """Every kernel, from real plans, for every architecture."""
 
+import functools
+
 import pytest
 import torch
 
-from ninjaless.quant import decode, kernel_path, tiling
+from ninjaless.quant import cuda_path, kernel_path, tiling
 from ninjaless.quant.formats import FORMATS, Layout
 from ninjaless.runtime.device import KNOWN_GPUS
-from ninjaless.runtime.launcher import check_layout
-from tests.compiling import assert_fit_for, planned_launches
-from tests.quant.problems import HALVES, Problem, layer_of
+from tests.compiling import assert_fit_for, assert_loadable_on, planned_launches
+from tests.quant.problems import HALVES, Problem, layer_of, random_problem
 
 pytest.importorskip("triton")
+
+decode, hopper = (functools.partial(cuda_path.prepare, path) for path in ("cuda", "hopper"))
 
 
 def launches_of(arch, prepare, problem, *more):
@@ -25,12 +28,17 @@ def test_decode(arch, needs_nvrtc):
         depth = (8192, 576, 14336)[(index + arch) % 3]
         (launch,) = launches_of(
             arch,
-            decode.prepare,
+            decode,
             Problem(format, (1, 16, 32)[(index // 2 + index) % 3], 8192, depth, HALVES[(index + arch // 2) % 2]),
         )
-        cubin = launch.compile(arch)
-        assert cubin.shared_memory <= KNOWN_GPUS[arch].shared_memory
-        check_layout(cubin.image, cubin.symbol, launch.parameters(cubin))
+        assert_loadable_on(arch, launch)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_hopper_kernel(seed, needs_nvrtc):
+    problem = random_problem(seed, (17, 128, 190, 512), HALVES, (128, 2880, 14336), (64, 4096, 12288))
+    (launch,) = launches_of(90, hopper, problem)
+    assert_loadable_on(90, launch)
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
@@ -64,9 +72,7 @@ def test_float8_activations(arch):
 def test_row_counts_share_a_few_variants(needs_nvrtc):
     images = set()
     for rows in (1, 2, 7, 8, 9, 16):
-        images |= {
-            launch.compile(90).image for launch in launches_of(90, decode.prepare, Problem("int4", rows, 512, 512))
-        }
+        images |= {launch.compile(90).image for launch in launches_of(90, decode, Problem("int4", rows, 512, 512))}
     for rows in (65, 96, 127, 128, 300, 5000):
         launches = launches_of(90, kernel_path.prepare_linear, Problem("int4", rows, 512, 512), False)
         images |= {launch.compile(90).image for launch in launches}

@@ -32,6 +32,38 @@ def test_decode_kernel(seed):
     check(problem, "cuda")
 
 
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("seed", range(36))
+def test_hopper_kernel(seed):
+    depths, channels = (128, 256, 1152, 2048, 576, 320, 160, 2880, 4096), (16, 48, 272, 1024, 13008)
+    with ninjaless.force_path("hopper"):
+        check(random_problem(seed, (1, 17, 64, 65, 128, 190, 256, 300, 512), HALVES, depths, channels), "cuda")
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_an_early_start_reads_nothing_stale(rows):
+    """Each layer reads the last one's result, and codes that the kernel just before it wrote."""
+    layers = [layer_of(Problem("int8", 0, 2048, 2048), "cuda").requires_grad_(False) for _ in range(2)]
+    x, graph = torch.randn(rows, 2048, dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
+
+    def chain(wait):
+        y = x
+        for _ in range(6):
+            layers[0].codes.bitwise_not_()
+            for layer in layers * 2:
+                wait()
+                y = layer(y)
+            y = y / y.std()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        replayed = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(replayed, expected)
+
+
 @pytest.mark.parametrize("seed", range(36))
 def test_triton_kernels(seed):
     problem = random_problem(seed, (1, 17, 33, 128, 200, 600), (*HALVES, torch.float32))
@@ -44,15 +76,8 @@ def test_triton_kernels(seed):
 @pytest.mark.parametrize("format", ["int2", "int4", "int8", "float8_e4m3fn"])
 def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
     layer = layer_of(Problem(format, 0, 8192, 8192), "cuda")
-    for rows, path in (
-        (1, "cuda"),
-        (16, "cuda"),
-        (32, "cuda"),
-        (64, "triton"),
-        (128, "triton"),
-        (256, "triton"),
-        (1024, "triton"),
-    ):
+    middle = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    for rows, path in ((1, "cuda"), (16, "cuda"), (64, middle), (128, middle), (256, middle), (4096, "triton")):
         x = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda")
         assert ninjaless.which_path(layer, x).path == path
         assert_right(layer, x)
@@ -95,7 +120,7 @@ def test_every_byte(format, dtype):
     codes = torch.arange(256, dtype=torch.uint8, device="cuda").view(16, 16)
     layer.codes.copy_(codes * codes.view(FORMATS[format].dtype).float().isfinite())
     layer.scale.fill_(1)
-    for path in ("cuda", "triton"):
+    for path in ("cuda", "triton", *["hopper"] * (torch.cuda.get_device_capability() == (9, 0))):
         with ninjaless.force_path(path):
             assert torch.equal(layer(torch.eye(16, dtype=dtype, device="cuda")).T, exact_weight(layer, dtype))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ninjaless.attention import torch_path
+from ninjaless.attention import cuda_path, torch_path
 from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles
 from ninjaless.attention.problem import Inputs, Outcome
 from ninjaless.attention.routing import route
@@ -55,13 +55,16 @@ class FusedAttention:
 
     def _prepare(self, *arguments: Any) -> Callable[..., tuple[Tensor, Tensor]]:
         problem, settings = self._problem(arguments), arguments[6:]
-        path = route(*problem)
+        path = route(*problem, forward=True)
         if path == "torch" or not arguments[0].numel():
             return lambda *tensors: self._in_pytorch(*tensors, *settings)
-        from ninjaless.attention import kernel_path  # imports Triton
-
         out, lse = _empty_results(*arguments, device="meta")
-        launch = kernel_path.prepare_forward(path, *problem, *self._swap((out, lse)))
+        if path == "cuda":
+            launch = cuda_path.prepare_forward(*problem, out, lse)
+        else:
+            from ninjaless.attention import kernel_path  # imports Triton
+
+            launch = kernel_path.prepare_forward(path, *problem, *self._swap((out, lse)))
         out_shape, lse_shape = tuple(out.shape), tuple(lse.shape)
 
         def run(*tensors: Any) -> tuple[Tensor, Tensor]:
@@ -79,7 +82,7 @@ class FusedAttention:
     def _prepare_backward(self, *arguments: Any) -> Callable[..., list[Tensor | None]]:
         wanted, settings = arguments[10], arguments[11:]
         pattern, inputs, scale = self._problem((*arguments[4:10], *settings))
-        path = route(pattern, inputs, scale)
+        path = route(pattern, inputs, scale, forward=False)
         fill: Callable[..., None] = functools.partial(_fill_in_pytorch, pattern, scale)
         if path != "torch" and inputs.query.numel():
             from ninjaless.attention import kernel_path

@@ -1,4 +1,4 @@
-"""Which of the three paths an attention call takes."""
+"""Which path an attention call takes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 
 from torch import Tensor
 
+from ninjaless.attention import cuda_path
 from ninjaless.attention.geometry import Neighborhood, Pattern, SlidingTiles
 from ninjaless.attention.problem import Inputs
 from ninjaless.attention.tiling import SMALL_WINDOW
 from ninjaless.runtime import device
-from ninjaless.runtime.arguments import INT32_LIMIT, VECTOR_BYTES, Operand, facts_of
-from ninjaless.runtime.paths import choose_path
+from ninjaless.runtime.arguments import INT32_LIMIT, has_aligned_rows
+from ninjaless.runtime.paths import choose_path, forced
 
 WIDEST_HEAD = 256
 MOST_WINDOWS = 256  # they are kernel parameters, of which there may be 4 KiB
@@ -20,10 +21,12 @@ LONGEST_AXIS = 2**30  # positions are 32-bit, and kernels add to them
 _SMALLEST_HOPPER_TILE = 128
 
 
-def route(pattern: Pattern, inputs: Inputs, scale: float) -> str:
+def route(pattern: Pattern, inputs: Inputs, scale: float, *, forward: bool) -> str:
     portable = portable_obstacle(pattern, inputs.query)
     hopper = portable or device.hopper_obstacle(inputs.query.device) or _hopper_obstacle(pattern, inputs, scale)
     order = {"hopper": hopper, "triton": portable} if _is_large(pattern) else {"triton": portable, "hopper": hopper}
+    if forward and (not _is_large(pattern) or forced() == "cuda"):
+        order = {"cuda": device.own_cuda_obstacle(inputs.query.device) or cuda_path.obstacle(pattern, inputs), **order}
     return choose_path(order, on_gpu=inputs.query.device.type != "cpu")
 
 
@@ -61,7 +64,5 @@ def _hopper_obstacle(pattern: Pattern, inputs: Inputs, scale: float) -> str | No
 
 def is_mappable(tensor: Tensor) -> bool:
     """Whether TMA can read it, with heads and channels as one axis."""
-    operand = Operand(0, *facts_of(tensor))
-    *_, heads, width = operand.shape
-    aligned = operand.strides[-1] == 1 and operand.row_alignment * tensor.itemsize == VECTOR_BYTES
-    return aligned and (heads - 1) * operand.strides[-2] + width < INT32_LIMIT
+    *_, heads, width = tensor.shape
+    return has_aligned_rows(tensor) and (heads - 1) * tensor.stride(-2) + width < INT32_LIMIT

@@ -17,7 +17,7 @@ from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles, Tripl
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.bench import attention_peers as peers
 from ninjaless.bench.attention_peers import Attention
-from ninjaless.bench.cases import Call, Case, Peer, Trial
+from ninjaless.bench.cases import Call, Case, Peer, Trial, on_paths, times
 
 HUNYUAN = SlidingTiles(canvas=(30, 48, 80), tile=(6, 8, 8), windows=((3, 3, 3),), text_length=256)
 HUNYUAN_HEADS, HUNYUAN_DIM = 24, 128
@@ -35,15 +35,15 @@ def sliding_tiles(pattern: SlidingTiles) -> Attention:
 
 
 def neighborhood(pattern: Neighborhood) -> Attention:
-    _, kernel, stride, _, _ = zip(*pattern.axes, strict=True)
-    return lambda q, k, v: neighborhood_attention(q, k, v, kernel, stride=stride)
+    function: Any = neighborhood_attention
+    return functools.partial(function, **peers.window_of(pattern))
 
 
-class _Workload:
+class Workload:
     """A forward pass, or a forward and a backward pass, of any implementation."""
 
-    def __init__(self, training: bool) -> None:
-        self.training = training
+    def __init__(self, training: bool, with_own_paths: bool = True) -> None:
+        self.training, self.with_own_paths = training, with_own_paths
         # Matrix products for each visible pair, and tensors of q's size that must be read or written.
         self.products, self.tensors = (7, 12) if training else (2, 4)
 
@@ -55,10 +55,10 @@ class _Workload:
 
     def trial(self, ours: Attention, inputs: list[Tensor], pairs: int, others: dict[str, Peer]) -> Trial:
         call = self.call(ours, inputs)
-        if ninjaless.which_path(call).path == "hopper":
-            others = {**others, "ninjaless, portable kernel": Peer(lambda: ninjaless.force_path("triton")(call))}
-        if self.training and inputs[0].numel() < _HOST_BOUND_ELEMENTS:
-            others = {**others, "ninjaless, no autograd thread": Peer(lambda: _on_this_thread(call))}
+        if self.with_own_paths:
+            others = others | on_paths(call, *["triton"] * (ninjaless.which_path(call).path != "triton"), "torch")
+            if self.training and inputs[0].numel() < _HOST_BOUND_ELEMENTS:
+                others["no autograd thread"] = Peer(lambda: _on_this_thread(call))
         return Trial(call, self.tensors * inputs[0].nbytes, 2 * self.products * pairs * inputs[0].shape[-1], others)
 
 
@@ -72,7 +72,7 @@ def _on_this_thread(call: Call) -> Call:
     return wrapped
 
 
-def _hunyuan_inputs(device: torch.device) -> list[Tensor]:
+def hunyuan_inputs(device: torch.device) -> list[Tensor]:
     return random_inputs((1, HUNYUAN_HEADS, HUNYUAN.video_length + HUNYUAN.text_length, HUNYUAN_DIM), device)
 
 
@@ -81,8 +81,8 @@ def _hunyuan_pairs(windows: Sequence[Triple]) -> int:
     return sum(video * (HUNYUAN.as_neighborhood(window).volume + 2 * text) + text * text for window in windows)
 
 
-def _sta(work: _Workload, device: torch.device) -> Trial:
-    inputs = _hunyuan_inputs(device)
+def _sta(work: Workload, device: torch.device) -> Trial:
+    inputs = hunyuan_inputs(device)
     others = {
         "fastvideo-kernel": Peer(lambda: work.call(peers.fastvideo(HUNYUAN, HUNYUAN_HEADS), inputs)),
         "FlexAttention": Peer(lambda: work.call(peers.flex_sliding_tiles(HUNYUAN, device), inputs)),
@@ -94,7 +94,7 @@ def _sta(work: _Workload, device: torch.device) -> Trial:
 
 
 def _sta_step(layers: list[list[Triple]], device: torch.device) -> Trial:
-    inputs = _hunyuan_inputs(device)
+    inputs = hunyuan_inputs(device)
 
     def each_layer(implementation: Callable[[SlidingTiles], Attention]) -> Call:
         *earlier, last = (implementation(HUNYUAN._replace(windows=tuple(windows))) for windows in layers)
@@ -113,7 +113,7 @@ def _sta_step(layers: list[list[Triple]], device: torch.device) -> Trial:
 
 
 def _na(
-    work: _Workload, shape: tuple[int, ...], kernel: Sequence[int], stride: Sequence[int], device: torch.device
+    work: Workload, shape: tuple[int, ...], kernel: Sequence[int], stride: Sequence[int], device: torch.device
 ) -> Trial:
     pattern = Neighborhood(tuple(map(Axis, shape[1:-2], kernel, stride)))
     inputs = random_inputs(shape, device)
@@ -150,14 +150,10 @@ _NEIGHBORHOODS = {
 }
 
 
-def times(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
-
-
 def cases(mask_strategy: Path | None = None) -> list[Case]:
     hunyuan = "canvas 30x48x80 and 256 text tokens, 24 heads of 128"
     found = []
-    for suffix, work in (("", _Workload(training=False)), ("-train", _Workload(training=True))):
+    for suffix, work in (("", Workload(training=False)), ("-train", Workload(training=True))):
         found.append(Case(f"sta-hunyuan{suffix}", f"{hunyuan}, window 3x3x3 tiles", functools.partial(_sta, work)))
         for name, (shape, kernel, stride) in _NEIGHBORHOODS.items():
             about = f"{times(shape)}, kernel {times(kernel)}, stride {times(stride)}"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,10 @@ from ninjaless.bench import timing
 
 Call = Callable[[], Any]
 Clock = Callable[[Call, torch.device], float]
+_PACKAGES = (
+    *("triton", "triton-windows", "fastvideo-kernel", "natten", "gemlite", "optimum-quanto", "spconv-triton"),
+    *("slangtorch", "cupy-cuda12x", "cupy-cuda13x"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,14 +49,31 @@ class HostTrial:
     ours: Call
     clock: Clock
     peers: Mapping[str, Peer] = field(default_factory=dict)
-    reports_memory: bool = False
+
+
+@dataclass(frozen=True)
+class ModelTrial:
+    """A whole model, in wall time and peak memory. Each version is built, measured and freed in turn."""
+
+    prepare: Callable[[], Call]
+    peers: Mapping[str, Peer]
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     description: str
-    build: Callable[[torch.device], Trial | HostTrial]
+    build: Callable[[torch.device], Trial | HostTrial | ModelTrial]
+
+
+def on_paths(call: Call, *paths: str) -> dict[str, Peer]:
+    """ninjaless itself, forced onto slower paths."""
+    names = {"triton": "portable kernel", "torch": "PyTorch path"}
+    return {names[path]: Peer(functools.partial(ninjaless.force_path(path), call)) for path in paths}
+
+
+def times(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -61,13 +84,17 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
     report(case.name)
     torch.manual_seed(0)
     trial = case.build(device)
+    result = trial.ours() if isinstance(trial, Trial) else None
 
-    def cost(call: Call) -> dict[str, float]:
-        time = {"ms": trial.clock(call, device)}
-        return time | ({"peak_bytes": timing.peak_bytes(call)} if getattr(trial, "reports_memory", False) else {})
+    def cost(prepare: Callable[[], Call], compared: bool = False) -> dict[str, Any]:
+        before, call = torch.cuda.memory_allocated(), prepare()
+        if isinstance(trial, ModelTrial):
+            return {"ms": timing.wall_milliseconds(call, device), "peak_bytes": timing.peak_bytes(call) - before}
+        agreement = {"difference": relative_error(call(), result)} if compared and result is not None else {}
+        return {"ms": trial.clock(call, device), **agreement}
 
-    result = None if isinstance(trial, HostTrial) else trial.ours()
-    figures: dict[str, Any] = {"case": case.name, "description": case.description, **cost(trial.ours)}
+    ours = trial.prepare if isinstance(trial, ModelTrial) else lambda: trial.ours
+    figures: dict[str, Any] = {"case": case.name, "description": case.description, **cost(ours)}
     if isinstance(trial, Trial):
         figures |= {
             "path": ninjaless.which_path(trial.ours).path,
@@ -78,22 +105,14 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
     figures["peers"] = {}
     for name, peer in trial.peers.items():
         report(f"{case.name}: {name}")
-        figures["peers"][name] = _measure_peer(peer, result, cost)
+        try:
+            figures["peers"][name] = cost(peer.prepare, peer.same_result)
+        except ModuleNotFoundError as error:
+            figures["peers"][name] = {"skipped": f"{error.name} is not installed"}
+        except Exception as error:  # a peer that cannot build is the reason this package exists
+            first_line = next(iter(str(error).strip().splitlines()), "")
+            figures["peers"][name] = {"skipped": f"{type(error).__name__}: {first_line[:200]}"}
     return figures
-
-
-def _measure_peer(peer: Peer, our_result: torch.Tensor | None, cost: Callable[[Call], Any]) -> dict[str, Any]:
-    try:
-        call = peer.prepare()
-        agreement = {}
-        if peer.same_result and our_result is not None:
-            agreement["difference"] = relative_error(call(), our_result)
-        return cost(call) | agreement
-    except ModuleNotFoundError as error:
-        return {"skipped": f"{error.name} is not installed"}
-    except Exception as error:  # a peer that cannot build is the reason this package exists
-        first_line = next(iter(str(error).strip().splitlines()), "")
-        return {"skipped": f"{type(error).__name__}: {first_line[:200]}"}
 
 
 def machine(device: torch.device) -> dict[str, Any]:
@@ -102,21 +121,8 @@ def machine(device: torch.device) -> dict[str, Any]:
         "ninjaless": ninjaless.__version__,
         "torch": str(torch.__version__),
     }
-    installed = {
-        distribution.name.replace("_", "-"): distribution for distribution in importlib.metadata.distributions()
-    }
-    for name in (
-        "triton",
-        "triton-windows",
-        "fastvideo-kernel",
-        "natten",
-        "gemlite",
-        "spconv-triton",
-        "slangtorch",
-        "cupy-cuda12x",
-        "cupy-cuda13x",
-    ):
-        if name in installed:
-            versions[name] = installed[name].version
+    for name in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return {"card": card, "cuda": torch.version.cuda, "versions": versions}

@@ -14,8 +14,8 @@ import ninjaless
 from ninjaless import sparse
 from ninjaless.attention import to_tile_order
 from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
-from ninjaless.bench import attention, attention_peers, jit, quant, scans, timing
-from ninjaless.bench.cases import Call, relative_error
+from ninjaless.bench import attention, attention_peers, jit, quant, quant_peers, scans, timing
+from ninjaless.bench.cases import Call, relative_error, times
 from ninjaless.quant import torch_path
 from ninjaless.quant.formats import Layout
 
@@ -36,9 +36,9 @@ class Outcome:
 
 
 def _outcome(name: str, ours: Call, plain: Call, actual: Tensor, expected: Tensor) -> Outcome:
-    times = [timing.milliseconds(call, actual.device) for call in (ours, plain)]
+    durations = [timing.milliseconds(call, actual.device) for call in (ours, plain)]
     tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-5)
-    return Outcome(name, *ninjaless.which_path(ours), relative_error(actual.cpu(), expected), tolerance, *times)
+    return Outcome(name, *ninjaless.which_path(ours), relative_error(actual.cpu(), expected), tolerance, *durations)
 
 
 def _inputs(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
@@ -71,7 +71,7 @@ def _sliding_tiles(device: torch.device) -> Outcome:
     is_text = (token[rows, None] >= pattern.video_length) | (token >= pattern.video_length)
     places = [attention_peers.coordinates(index, list(pattern.canvas)) for index in (token[rows, None], token)]
     masks = [is_text | attention_peers.sees(pattern.as_neighborhood(w).axes, *places) for w in _PUBLISHED_WINDOWS]
-    name = f"sliding tiles {attention.times(pattern.canvas)}, {heads} heads"
+    name = f"sliding tiles {times(pattern.canvas)}, {heads} heads"
     plain = functools.partial(attention_peers.dense, *inputs)
     return _outcome(name, ours, plain, ours()[-1, : len(masks), rows], _exact_rows(inputs, rows, masks))
 
@@ -85,7 +85,7 @@ def _neighborhood(shape: tuple[int, ...], kernel: tuple[int, ...], device: torch
     tokens, rows = torch.arange(flat[0].shape[2]), _spread_rows(flat[0].shape[2])
     places = [attention_peers.coordinates(index, list(shape[1:-2])) for index in (rows[:, None], tokens)]
     expected = _exact_rows(flat, rows, [attention_peers.sees(pattern.axes, *places)])
-    name = f"neighborhood {attention.times(shape[1:-2])}, kernel {attention.times(kernel)}"
+    name = f"neighborhood {times(shape[1:-2])}, kernel {times(kernel)}"
     plain = functools.partial(attention_peers.dense, *flat)
     return _outcome(name, ours, plain, attention_peers.heads_first(ours())[-1, :1, rows], expected)
 
@@ -96,7 +96,7 @@ def _quantized(weights: str, rows: int, device: torch.device) -> Outcome:
     channels = slice(0, _CHECKED_ROWS)
     weight = torch_path.dequantize(layer.encoded, Layout.of(layer.encoded, *layer.matrix), channels)
     expected = x.cpu().double() @ weight.cpu().double().T + layer.bias[channels].cpu()
-    ours, plain = functools.partial(layer, x), functools.partial(quant.dense(layer), x)
+    ours, plain = functools.partial(layer, x), functools.partial(quant_peers.dense(layer), x)
     return _outcome(f"{weights} linear {side}x{side}, batch {rows}", ours, plain, ours()[:, channels], expected)
 
 
@@ -129,8 +129,8 @@ def _own_kernel(language: str, load: Callable[[], jit.Saxpy], device: torch.devi
     expected = (2 * x.double() + y).cpu()
     saxpy(x, y)
     error = relative_error(y.cpu(), expected)
-    times = [timing.milliseconds(call, device) for call in (lambda: saxpy(x, y), lambda: y.add_(x, alpha=2))]
-    return Outcome(f"your own kernel, in {language}", "nvrtc", "", error, 1e-6, *times)
+    durations = [timing.milliseconds(call, device) for call in (lambda: saxpy(x, y), lambda: y.add_(x, alpha=2))]
+    return Outcome(f"your own kernel, in {language}", "nvrtc", "", error, 1e-6, *durations)
 
 
 def demonstrations(device: torch.device) -> Iterator[Callable[[], Outcome | str]]:

@@ -4,77 +4,47 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
+import ninjaless
 from ninjaless import quant
-from ninjaless.bench import timing
-from ninjaless.bench.cases import Call, Case, HostTrial, Peer, Trial
-from ninjaless.quant.formats import FORMATS
+from ninjaless.bench import quant_peers, timing
+from ninjaless.bench.cases import Call, Case, HostTrial, Peer, Trial, on_paths, times
 
-SHAPES = ((8192, 8192), (4096, 14336), (3072, 12288))  # inputs x outputs; the others are Llama's and FLUX's
-ROWS = (1, 8, 16, 128, 4096)
-_COPIES = 6  # used in turn, so that no weight is still in the L2 cache, as in a model
-_GROUP = 128
-
-Linear = Callable[[Tensor], Tensor]
+Shape = tuple[int, int]  # inputs x outputs
+_SHAPES = ((8192, 8192), (4096, 14336), (3072, 12288))  # the others are Llama's and FLUX's
+_MORE_SHAPES = ((4096, 1024), (4096, 4096), (14336, 4096), (3072, 3072), (2880, 2880))  # the last has groups of 96
+_FEWEST_COPIES, _LARGER_THAN_L2 = 6, 100 * 2**20  # copies are used in turn, so that none is cached, as in a model
 
 
-def layer_of(
-    weights: str, activations: str | None, shape: tuple[int, int], device: torch.device, dtype: torch.dtype
-) -> Any:
+def layer_of(weights: str, activations: str | None, shape: Shape, device: torch.device, dtype: torch.dtype) -> Any:
     layer = torch.nn.Linear(*shape, device=device, dtype=dtype).requires_grad_(False)
     quant.quantize(layer, weights, activations)
     return layer
 
 
-def dense(layer: Any) -> Linear:
-    return functools.partial(torch.nn.functional.linear, weight=layer.dequantized(), bias=layer.bias)
-
-
-def _int4_codes(layer: Any) -> Tensor:
-    return torch.cat([layer.codes & 15, layer.codes >> 4]).view(layer.weight_shape)
-
-
-def _tinygemm(layer: Any) -> Linear:
-    """As quanto calls it. A weight is `(code - 8) * scale + zero`."""
-    codes = _int4_codes(layer)
-    packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
-    affine = (
-        torch.cat([layer.scale, 8 * layer.scale - layer.shift], 1).view(len(codes), -1, 2).transpose(0, 1).contiguous()
-    )
-    return lambda x: torch._weight_int4pack_mm(x, packed, _GROUP, affine) + layer.bias
-
-
-def _gemlite(layer: Any) -> Linear:
-    helper = importlib.import_module("gemlite.helper")
-    settings = {"device": layer.codes.device, "dtype": layer.scale.dtype}
-    if layer.shift is None:
-        codes = layer.codes.view(FORMATS[layer.format].dtype).clone()
-        return helper.A16W8(**settings).from_weights(codes, layer.bias, layer.scale.data)
-    zeros = layer.shift / layer.scale
-    return helper.A16Wn(**settings).from_weights(_int4_codes(layer), layer.scale.data, zeros, 4, _GROUP, layer.bias)
-
-
-def _trial(weights: str, activations: str | None, shape: tuple[int, int], rows: int, device: torch.device) -> Trial:
+def _trial(weights: str, activations: str | None, shape: Shape, rows: int, device: torch.device) -> Trial:
     layer = layer_of(weights, activations, shape, device, torch.bfloat16)
     x = torch.randn(rows, shape[0], device=device, dtype=torch.bfloat16)
+    count = max(_FEWEST_COPIES, _LARGER_THAN_L2 // layer.codes.nbytes)
 
-    def in_turn(make: Callable[[Any], Linear]) -> Call:
-        copies = itertools.cycle([make(layer) for _ in range(_COPIES)])
+    def in_turn(make: Callable[[Any], quant_peers.Linear]) -> Call:
+        copies = itertools.cycle([make(layer) for _ in range(count)])
         return lambda: next(copies)(x)
 
-    others = {"dense": dense} | ({"tinygemm": _tinygemm} if weights == "int4" else {})
-    others |= {} if activations else {"gemlite": _gemlite}
+    ours, others = in_turn(copy.deepcopy), {"dense": quant_peers.dense}
+    others |= {"tinygemm": quant_peers.tinygemm} if weights == "int4" else {}
+    others |= {} if activations else {"gemlite": quant_peers.gemlite}
     peers = {name: Peer(functools.partial(in_turn, make)) for name, make in others.items()}
+    if shape == _SHAPES[0]:
+        peers |= on_paths(ours, *["triton"] * (ninjaless.which_path(ours).path != "triton"), "torch")
     moved = sum(tensor.nbytes for tensor in layer.parameters()) + rows * sum(shape) * x.itemsize
-    clock = functools.partial(timing.replayed, calls=_COPIES * (10 if rows < 1024 else 1))
-    return Trial(in_turn(copy.deepcopy), moved, 2 * rows * shape[0] * shape[1], peers, clock)
+    clock = functools.partial(timing.replayed, calls=count * (max(60 // count, 1) if rows <= 128 else 1))
+    return Trial(ours, moved, 2 * rows * shape[0] * shape[1], peers, clock)
 
 
 def _eager(device: torch.device) -> HostTrial:
@@ -84,14 +54,24 @@ def _eager(device: torch.device) -> HostTrial:
     return HostTrial(lambda: layer(x), timing.host_milliseconds, {"dense": Peer(lambda: lambda: floats(x))})
 
 
+def _case(name: str, shape: Shape, rows: int) -> Case:
+    weights, activations = ("float8", "float8") if name == "w8a8" else (name, None)
+    about = f"{weights} weights" + f" and {activations} activations" * bool(activations)
+    return Case(
+        f"{name}-{times(shape)}-m{rows}",
+        f"{about}, {rows} rows",
+        functools.partial(_trial, weights, activations, shape, rows),
+    )
+
+
 def cases() -> list[Case]:
-    found = []
-    for shape in SHAPES:
-        variants: list[tuple[str, str, str | None, int]] = [
-            (weights, weights, None, rows) for weights in ("int4", "int8", "float8") for rows in ROWS
-        ]
-        for name, weights, activations, rows in [*variants, ("w8a8", "float8", "float8", ROWS[-1])]:
-            about = f"{weights} weights" + f" and {activations} activations" * bool(activations)
-            build = functools.partial(_trial, weights, activations, shape, rows)
-            found.append(Case(f"{name}-{shape[0]}x{shape[1]}-m{rows}", f"{about}, {rows} rows", build))
+    variants = [*itertools.product(("int4", "int8", "float8"), (1, 8, 16, 128, 4096)), ("w8a8", 4096)]
+    found = [_case(name, shape, rows) for shape in _SHAPES for name, rows in variants]
     return [*found, Case("int4-eager", "the host's time for one row through a small layer", _eager)]
+
+
+def sweep() -> list[Case]:
+    """Between the named cases."""
+    between = itertools.product(_SHAPES[1:], ("int4", "float8"), (32, 64, 256, 512))
+    beside = itertools.product(_MORE_SHAPES, ("int4", "float8"), (1, 16, 32, 64, 128, 256, 512))
+    return [_case(name, shape, rows) for shape, name, rows in (*between, *beside)]

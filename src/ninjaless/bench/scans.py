@@ -4,9 +4,24 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ninjaless import sparse
+
+
+class Scan(NamedTuple):
+    cells: Tensor  # from 0
+    copies: int
+    shape: list[int]  # four halvings leave it whole
+
+
+def voxelized(points: Tensor, copies: int, device: torch.device) -> Scan:
+    cells = sparse.voxelize(points, points, 0.05)[0].coordinates
+    cells = torch.cat([cells - cells.amin(0) + cells.new_tensor([copy, 0, 0, 0]) for copy in range(copies)])
+    return Scan(cells.to(device), copies, (cells[:, 1:].amax(0) // 16 * 16 + 16).tolist())
 
 
 def simulated_sweep(seed: int = 0, beams: int = 64, steps: int = 1024) -> Tensor:

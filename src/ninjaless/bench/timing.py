@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 import torch
 
-_SAMPLE_MILLISECONDS = 300
-_LONG_MILLISECONDS = 1000  # one run of this length is its own average
+_SAMPLE_MILLISECONDS = 200
+_LONG_MILLISECONDS = 250  # one run of this length is its own average
+_LAUNCH_IS_NEGLIGIBLE = 5  # milliseconds
 _LARGEST_COPY = 2**33  # bytes; a longer one runs at the same rate
-_FEWEST_RUNS, _MOST_RUNS = 3, 200
+_FEWEST_RUNS, _MOST_RUNS = 5, 100
 
 
 def default_device() -> torch.device:
@@ -43,18 +44,34 @@ def _median(clock: Callable[..., list[float]], function: Callable[[], object]) -
 def replayed(function: Callable[[], object], device: torch.device, calls: int) -> float:
     """The time of one among so many calls in a CUDA graph, for kernels that are shorter than their launch."""
     function()
+    if _event_times(function, 1)[0] > _LAUNCH_IS_NEGLIGIBLE:
+        calls = 1
+    return milliseconds(captured(function, calls), device) / calls
+
+
+def captured(function: Callable[[], object], calls: int = 1) -> Callable[[], object]:
+    """As a CUDA graph, which keeps the function's tensors alive."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(calls):
-            function()
-    return milliseconds(graph.replay, device) / calls
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_side_stream()):
+        function()
+        graph.capture_begin()
+        try:
+            for _ in range(calls):
+                function()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return lambda keeping=function: graph.replay()  # type: ignore[misc]
+
+
+_side_stream = functools.cache(lambda: torch.cuda.Stream())
 
 
 def peak_bytes(function: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
     function()
-    return torch.cuda.max_memory_allocated() - before
+    return torch.cuda.max_memory_allocated()
 
 
 def once(function: Callable[[], object], device: torch.device) -> float:

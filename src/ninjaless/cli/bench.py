@@ -10,7 +10,7 @@ import typer
 
 from ninjaless.cli.output import duration, errors, fail, out, table
 
-FAMILIES = ("attention", "quant", "sparse", "jit")
+FAMILIES = ("attention", "quant", "sparse", "jit", "models", "sweeps", "first-calls")
 
 
 def bench(
@@ -23,7 +23,10 @@ def bench(
         Path | None, typer.Option(exists=True, dir_okay=False, help="HunyuanVideo's windows; adds a whole step.")
     ] = None,
     scan: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="A .npy point cloud; by default a simulated one.")
+        list[Path] | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="A .npy point cloud; by default a simulated one. The sweeps take several."
+        ),
     ] = None,
 ) -> None:
     """Time the named cases beside the peers that are installed, and beside the hardware's floor."""
@@ -32,18 +35,13 @@ def bench(
     if json_file and not json_file.parent.is_dir():
         fail(f"--json is {str(json_file)!r}, whose folder does not exist; create it first")
 
-    from ninjaless.bench import attention, cases, jit, quant, sparse, timing
+    from ninjaless.bench import cases, catalog, timing
 
     try:
-        families = {
-            "attention": attention.cases(mask_strategy),
-            "quant": quant.cases(),
-            "sparse": sparse.cases(scan),
-            "jit": jit.cases(),
-        }
+        families = catalog.families(mask_strategy, scan or [])
+        known = [each for name, listed in families.items() if family in (None, name) for each in listed()]
     except ValueError as error:
         fail(error)
-    known = [each for name, found in families.items() if family in (None, name) for each in found]
     chosen = [each for each in known if any(fnmatch(each.name, pattern) for pattern in case or ["*"])]
     if not chosen:
         fail(f"--case {case} matches none of: {', '.join(each.name for each in known)}")
@@ -60,21 +58,27 @@ def bench(
     _show(report)
 
 
+def _memory(figures: dict[str, Any]) -> str:
+    return f"{figures['peak_bytes'] / 2**20:.0f} MiB" if "peak_bytes" in figures else ""
+
+
 def _show(report: dict[str, Any]) -> None:
     out.print(f"{report['card']}; " + ", ".join(f"{name} {version}" for name, version in report["versions"].items()))
-    results, skipped = table(["case", "run by"], ["time", "over ours", "difference"]), {}
+    results, skipped = table(["case", "run by"], ["time", "over ours", "difference", "peak memory"]), {}
     for case in report["cases"]:
         others, path = dict(case["peers"]), ""
         if "path" in case:
             floor, bound = max((case["copy_ms"], "floor: copy"), (case["matrix_ms"], "floor: matrix rate"))
             others[bound], path = {"ms": floor}, f", {case['path']} path"
-        results.add_row(case["case"], f"ninjaless{path}", duration(case["ms"]))
+        results.add_row(case["case"], f"ninjaless{path}", duration(case["ms"]), "", "", _memory(case))
         for name, peer in others.items():
             if "skipped" in peer:
                 skipped[name] = peer["skipped"]
                 continue
             difference = f"{peer['difference']:.0e}" if "difference" in peer else ""
-            results.add_row("", name, duration(peer["ms"]), f"{peer['ms'] / case['ms']:.2f}x", difference)
+            results.add_row(
+                "", name, duration(peer["ms"]), f"{peer['ms'] / case['ms']:.2f}x", difference, _memory(peer)
+            )
     out.print(results)
     for name, reason in skipped.items():
         out.print(f"Skipped {name}: {reason}")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ninjaless.quant import checks, decode, tiling, torch_path
+from ninjaless.quant import checks, cuda_path, tiling, torch_path
 from ninjaless.quant.formats import Encoded, Layout
 from ninjaless.runtime import device, paths
 from ninjaless.runtime.arguments import VECTOR_BYTES
@@ -47,10 +47,11 @@ def dequantize(weight: Sequence[Any], format: str, channels: int, depth: int, dt
     return _dequantize(*weight, format, channels, depth, dtype)
 
 
-def _route(tensors: Sequence[Any], decoding: Callable[[], str | None] | None = None) -> str:
+def _route(tensors: Sequence[Any], *in_cuda: tuple[str, Callable[[], str | None]]) -> str:
+    """`in_cuda` names the CUDA C++ kernels that might take the call, fastest first, and what would stop each."""
     where, too_wide = tensors[0].device, device.dtype_obstacle(*(t.dtype for t in tensors if t is not None))
-    obstacles = {"cuda": too_wide or device.cuda_obstacle(where) or decoding()} if decoding else {}
-    if not obstacles or obstacles["cuda"] or paths.forced():  # a program that only decodes need not import Triton
+    obstacles = {path: too_wide or device.own_cuda_obstacle(where) or obstacle() for path, obstacle in in_cuda}
+    if all(obstacles.values()) or paths.forced():  # a program that only decodes need not import Triton
         obstacles["triton"] = too_wide or device.triton_obstacle(where)
     return paths.choose_path(obstacles, on_gpu=where.type != "cpu")
 
@@ -65,18 +66,24 @@ def _prepare_linear(*arguments: Any) -> Run:
     tensors, settings = checks.linear(*arguments)[:5], arguments[5:]
     x, weight, bias, rows = tensors[0], Encoded(*tensors[1:4]), tensors[4], math.prod(tensors[0].shape[:-1])
     layout = Layout.of(weight, *settings[:3])
-    path = _route(tensors, lambda: decode.obstacle(x, weight, layout, max(rows, 1)))
+    in_float8, problem = settings[3] and rows > tiling.FLOAT8_ROWS, (x, weight, layout, max(rows, 1))
+    decode = "cuda", lambda: cuda_path.decode_obstacle(*problem)
+    hopper = (
+        "hopper",
+        lambda: "the Hopper kernel takes no float8 input" if in_float8 else cuda_path.hopper_obstacle(*problem),
+    )
+    path = _route(tensors, *((decode, hopper) if rows <= tiling.FEW_ROWS else (hopper, decode)))
     if path == "torch" or not rows:
         return lambda *tensors: _linear_in_pytorch(*tensors, *settings)
     if x.data_ptr() % VECTOR_BYTES or not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
         return lambda x, *others: _prepared_linear(
             x.clone(memory_format=torch.contiguous_format), *_contiguous(others), *settings
         )
-    if path == "cuda":
-        return decode.prepare(x, weight, bias, layout, rows)
+    if path != "triton":
+        return cuda_path.prepare(path, x, weight, bias, layout, rows)
     from ninjaless.quant import kernel_path  # imports Triton
 
-    return kernel_path.prepare_linear(x, weight, bias, layout, rows, settings[3] and rows > tiling.FLOAT8_ROWS)
+    return kernel_path.prepare_linear(x, weight, bias, layout, rows, in_float8)
 
 
 def _contiguous(tensors: Sequence[Any]) -> list[Any]:

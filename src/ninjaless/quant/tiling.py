@@ -9,7 +9,9 @@ from ninjaless.quant.formats import Layout
 from ninjaless.runtime.arguments import ceil_div, power_of_two_above
 from ninjaless.runtime.device import Gpu
 
+FEW_ROWS = 16  # up to these, the decode kernel beats the Hopper kernel
 DECODE_ROWS = 32  # the most that the decode kernel takes
+HOPPER_ROWS = 512  # and the Hopper kernel
 FUSED_ROWS = 256  # beyond these, dequantizing once beats decoding for each block of rows
 FLOAT8_ROWS = 128  # up to these, reading the weights takes the time, and rounding the input would gain nothing
 OLDEST_FLOAT8_ARCH = 89
@@ -23,6 +25,7 @@ class DecodeTiles(NamedTuple):
     warps: int
     stages: int
     resident_blocks: int
+    prefetched: int = 2048  # bytes of each row of codes
 
     def channels(self, layout: Layout) -> int:
         return 8 * self.strips * layout.format.planes
@@ -53,6 +56,31 @@ def decode_tiles(gpu: Gpu, layout: Layout, rows: int) -> DecodeTiles | None:
             ):
                 return tiles
     return None
+
+
+class HopperTiles(NamedTuple):
+    rows: int
+    warpgroups: int  # each takes 64 channels
+    splits: int
+    input_stages: int
+    code_stages: int
+
+    def byte_rows(self, layout: Layout) -> int:
+        return 64 * self.warpgroups // layout.format.planes
+
+    def blocks(self, layout: Layout, rows: int) -> int:
+        return int(ceil_div(rows, self.rows) * ceil_div(layout.channels, 64 * self.warpgroups) * self.splits)
+
+    def shared_memory(self, layout: Layout) -> int:
+        rings = 128 * (self.input_stages * self.rows + self.code_stages * self.byte_rows(layout))
+        return max(rings, 4 * self.rows * (64 * self.warpgroups + 4)) + 1024
+
+
+def hopper_tiles(gpu: Gpu, layout: Layout, rows: int) -> HopperTiles:
+    height = ceil_div(rows, 64 * ceil_div(rows, 256)) * 64
+    tiles = HopperTiles(height, 2, 1, min(1280 // height, 8), 4)
+    splits = min(max(gpu.processors // tiles.blocks(layout, rows), 1), 4, ceil_div(layout.depth, 512))
+    return tiles._replace(splits=splits)
 
 
 class FusedTiles(NamedTuple):

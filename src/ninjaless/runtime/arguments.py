@@ -48,6 +48,11 @@ def facts_of(tensor: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], tuple[
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES
 
 
+def has_aligned_rows(tensor: torch.Tensor) -> bool:
+    """Whether its last axis can be read a vector at a time."""
+    return tensor.stride(-1) == 1 and Operand(0, *facts_of(tensor)).row_alignment * tensor.itemsize == VECTOR_BYTES
+
+
 def need_wide_offsets(operands: Iterable[Operand | None]) -> bool:
     return any(operand is not None and operand.span >= INT32_LIMIT for operand in operands)
 

@@ -112,6 +112,14 @@ def cuda_obstacle(device: torch.device) -> str | None:
 
 
 @functools.cache
+def own_cuda_obstacle(device: torch.device) -> str | None:
+    """The same for ninjaless's own, which use instructions that came with CUDA 12."""
+    if obstacle := cuda_obstacle(device):
+        return obstacle
+    return None if nvrtc.toolkit().version >= (12, 0) else "this kernel needs a torch built for CUDA 12 or later"
+
+
+@functools.cache
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on this device, or None if they can."""
     if INTERPRETING and device.type == "cpu":

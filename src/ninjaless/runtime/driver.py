@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 TENSOR_MAP_SIZE = 128
+_EARLY_START = ctypes.create_string_buffer(
+    struct.pack("<i4xi60x", cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+)
 
 
 class DriverError(RuntimeError):
@@ -65,6 +69,11 @@ def load(image: bytes, symbol: str, index: int) -> Any:
         dynamic = shared_memory_limit(index) - static
         check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     return function
+
+
+def early_start() -> bytes:
+    """The end of a CUlaunchConfig for a programmatic dependent launch, which graphs can hold from CUDA 12.3 on."""
+    return struct.pack("<QI", ctypes.addressof(_EARLY_START), check(cuda.cuDriverGetVersion()) >= 12030)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import torch
 from ninjaless.runtime import driver
 from ninjaless.runtime.cubin import parameter_sizes
 
-_CONFIG = "28s4xQ16x"  # the shape, the stream, and no attributes
+_CONFIG = "28s4xQ16s"  # the shape, the stream, and the attributes' address and count
 
 # A kernel parameter: its bytes if every launch passes the same, or else the `struct` format of its value.
 Parameter = bytes | str
@@ -48,7 +48,9 @@ class _Frame:
         self.config, self.arguments = ctypes.byref(self.buffer), ctypes.byref(self.table)
 
 
-def launcher(image: bytes, symbol: str, index: int, parameters: Sequence[Parameter]) -> Callable[..., None]:
+def launcher(
+    image: bytes, symbol: str, index: int, parameters: Sequence[Parameter], starts_early: bool = False
+) -> Callable[..., None]:
     """Load a kernel on one device. Any thread may call the result, with a packed `Shape` and the varying values."""
     check_layout(image, symbol, parameters)
     function = ctypes.c_void_p.from_param(int(driver.load(image, symbol, index)))
@@ -56,6 +58,7 @@ def launcher(image: bytes, symbol: str, index: int, parameters: Sequence[Paramet
     # ctypes converts four arguments in less time than cuda-bindings does cuLaunchKernel's eleven.
     launch_kernel = driver.library().cuLaunchKernelEx
     current_stream = torch._C._cuda_getCurrentRawStream
+    attributes = driver.early_start() if starts_early else b""
     is_only_device = torch.cuda.device_count() == 1
     idle_frames: list[_Frame] = []  # as many as threads have launched at once
 
@@ -64,7 +67,7 @@ def launcher(image: bytes, symbol: str, index: int, parameters: Sequence[Paramet
             frame = idle_frames.pop()
         except IndexError:
             frame = _Frame(parameters)
-        pack(frame.buffer, 0, shape, current_stream(index), *values)
+        pack(frame.buffer, 0, shape, current_stream(index), attributes, *values)
         if not is_only_device or launch_kernel(frame.config, function, frame.arguments, None):
             with driver.current(index):  # the thread may have another device's context, or none yet
                 driver.check((launch_kernel(frame.config, function, frame.arguments, None),))

@@ -52,6 +52,8 @@ class Launch(NamedTuple):
 
     def parameters(self, cubin: Cubin) -> list[bytes | str]:
         """The launcher's view of the arguments. Addresses vary; everything else is packed here, once."""
+        if isinstance(self.kernel, CudaKernel):  # it takes a tensor map without the sizes that Triton appends
+            return [_packed(leaf)[0] for _, leaf in leaves(self.arguments)]
         parameters = [parameter for _, leaf in leaves(self.arguments) for parameter in _packed(leaf)]
         unfilled = len(parameter_sizes(cubin.image, cubin.symbol)) - len(parameters)
         return parameters + [bytes(8)] * min(unfilled, _SCRATCH_POINTERS)
@@ -183,8 +185,9 @@ def _on_gpu(launch: Launch, device: torch.device) -> Run:
     from ninjaless.runtime.driver import DriverError, tensor_map
     from ninjaless.runtime.launcher import launcher
 
-    cubin = launch.compile(gpu_of(device).arch)
-    start = launcher(cubin.image, cubin.symbol, device.index, launch.parameters(cubin))
+    cubin = launch.compile(arch := gpu_of(device).arch)
+    starts_early = arch >= 90 and isinstance(launch.kernel, CudaKernel) and launch.kernel.starts_early
+    start = launcher(cubin.image, cubin.symbol, device.index, launch.parameters(cubin), starts_early)
     shape = Shape((launch.programs, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory).packed()
     sources: list[tuple[int, tuple[Any, ...] | None]] = []
     for _, leaf in leaves(launch.arguments):

@@ -48,7 +48,8 @@ def _ordinarily(make: Callable[[], Made]) -> Made:
         return make()
 
 
-_untraced = torch._disable_dynamo(_ordinarily)  # its first call would import the compiler, which takes seconds
+# Its first call would import the compiler, which takes seconds.
+_untraced = torch._disable_dynamo(_ordinarily)  # type: ignore[attr-defined]
 
 
 class Index:

@@ -4,40 +4,17 @@
 // Weights go from memory to registers to the tensor cores, as the A operand of mma.m16n8k16; 8 rows of x are B.
 // A product may take its k in any order that A and B agree on, so a thread reads 16 adjacent bytes, as they are stored.
 //
-// Defined by the plan: the types Input, Scale and Bias; HAS_BIAS; the format's BITS, MANTISSA_BITS and UNIT; the
-// layer's DEPTH and GROUP; and the tiling's ROW_TILES, STRIPS, WARPS, STAGES and RESIDENT_BLOCKS.
+// Defined by the plan, beside what codes.cuh needs: ROW_TILES, STRIPS, WARPS, STAGES, RESIDENT_BLOCKS and PREFETCHED.
 
-#include "halves.cuh"
+#include "codes.cuh"
+#include "memory.cuh"
 
 constexpr int kThreads = 32 * WARPS;
-constexpr int kPlanes = 8 / BITS;
 constexpr int kOctets = STRIPS * kPlanes;  // sets of 8 channels: one for each plane of each strip
 constexpr int kChannels = 8 * kOctets;
-constexpr int kGroups = DEPTH / GROUP;
 constexpr int kStep = 64;                       // of the depth: 4 threads read 16 bytes each
 constexpr int kRound = kStep * STAGES * WARPS;  // what the block has in flight
-constexpr bool kAffine = BITS < 8;
 static_assert(kOctets % 2 == 0 && kThreads % kChannels == 0 && GROUP % 16 == 0);
-
-struct alignas(8) Affine {
-  Pair scale, negated_shift;
-};
-
-// The weights whose codes are in bytes 0 and 2 of a word.
-__device__ Pair weights(unsigned word, int plane, Affine affine) {
-  if constexpr (kAffine) {
-    const Pair offset_codes = select(word >> BITS * plane, twice((1 << BITS) - 1), twice(Input::kUnitStep));
-    const Pair codes = subtract<Input>(offset_codes, twice(Input::kUnitStep));
-    return fma<Input>(codes, affine.scale, affine.negated_shift);
-  } else if constexpr (MANTISSA_BITS == 0) {  // the low seven bits, less 128 if the eighth is set
-    return subtract<Input>(select(word, twice(0x7f), twice(Input::kUnitStep)),
-                           select(word, twice(0x80), twice(Input::kUnitStep)));
-  } else {  // the same fields in a wider number; the exponent's bias is left at float16's
-    constexpr int kDistance = Input::kMantissaBits - MANTISSA_BITS;
-    const Pair moved = kDistance == 8 ? __byte_perm(word, 0, 0x2404) : sign_extended(word) << kDistance & twice(0x8000 | 0x7f << kDistance);
-    return Input::kBias == Half::kBias ? moved : multiply<Input>(moved, twice(power_of_two<Input>(Input::kBias - Half::kBias)));
-  }
-}
 
 // What a thread reads for one step.
 struct Stage {
@@ -47,8 +24,7 @@ struct Stage {
 __device__ unsigned word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
-    const Input* __restrict__ x, const unsigned char* __restrict__ codes, const Scale* __restrict__ scale,
-    const Scale* __restrict__ shift, const Bias* __restrict__ bias, Input* __restrict__ y,
+    const Input* x, const unsigned char* codes, const Scale* scale, const Scale* shift, const Bias* bias, Input* y,
     int rows, int channels, int plane_channels) {
   extern __shared__ Affine shared[];
   auto affines = reinterpret_cast<Affine(*)[kGroups | 1]>(shared);  // both are padded against bank conflicts
@@ -60,6 +36,12 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
     const int row = byte_row(local / 8 / kPlanes, local % 8);
     return row < plane_channels ? row + local / 8 % kPlanes * plane_channels : channels;
   };
+
+  // The kernel before this one may still be running. Its tail leaves the memory bus idle, so start on the weights.
+  let_next_kernel_start();
+  if (PREFETCHED && threadIdx.x < 8 * STRIPS && byte_row(0, threadIdx.x) < plane_channels)
+    prefetch(codes + size_t(byte_row(0, threadIdx.x)) * DEPTH, min(PREFETCHED, DEPTH));
+  wait_for_previous_kernel();
 
   // This thread's place in the depth, which moves on by a round at a time.
   int k = kStep * STAGES * warp + 16 * quarter;
@@ -82,9 +64,8 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
   };
 
   // Loads return in order, so ask for the small things first, and use them only once the weights are on their way.
-  const int own_channel = channel_of(threadIdx.x % kChannels), readable = min(own_channel, channels - 1);
-  const Scale own_scale = kAffine ? Scale{} : scale[readable];
-  const Bias own_bias = HAS_BIAS ? bias[readable] : Bias{};
+  const int own_channel = channel_of(threadIdx.x % kChannels);
+  const Finish finish = Finish::of(scale, bias, min(own_channel, channels - 1));
   constexpr int kHeld = kAffine ? (kChannels * kGroups + kThreads - 1) / kThreads : 0;
   Scale held[kHeld + 1][2];
 #pragma unroll
@@ -154,12 +135,10 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
     if (row < rows) partials[warp][row][16 * t + i % 4 / 2 * 8 + line] = sums[t][tile][i % 4];
   }
   __syncthreads();
-  const float factor = kAffine ? 1 : widen(own_scale) * UNIT;
   for (int row = threadIdx.x / kChannels; row < rows && own_channel < channels; row += kThreads / kChannels) {
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) sum += partials[w][row][threadIdx.x % kChannels];
-    // quanto writes NaN codes for a row of zeros.
-    y[size_t(row) * channels + own_channel].bits = pair<Input>((factor == 0 ? 0 : sum * factor) + widen(own_bias), 0);
+    y[size_t(row) * channels + own_channel].bits = pair<Input>(finish(sum), 0);
   }
 }

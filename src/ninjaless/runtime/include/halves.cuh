@@ -1,4 +1,4 @@
-// The instructions that decode.cu needs, for both 16-bit floats. NVRTC comes with no headers that we may count on.
+// Arithmetic on both 16-bit floats. NVRTC comes with no headers that we may count on.
 
 using Pair = unsigned;  // two 16-bit numbers
 
@@ -25,25 +25,17 @@ __device__ float widen(Half value) {
   return wide;
 }
 
+__device__ float fast_exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 template <class T>
 __device__ Pair pair(float low, float high) {
   Pair both;
   if constexpr (T::kBias == Half::kBias) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  return both;
-}
-
-// (word & mask) | rest, in one instruction.
-__device__ unsigned select(unsigned word, unsigned mask, unsigned rest) {
-  unsigned result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(rest));
-  return result;
-}
-
-// Bytes 0 and 2, as two signed 16-bit integers.
-__device__ Pair sign_extended(unsigned word) {
-  Pair both;
-  asm("prmt.b32 %0, %1, 0, 0xa280;" : "=r"(both) : "r"(word));
   return both;
 }
 
@@ -70,21 +62,4 @@ __device__ void mma(float (&c)[4], const Pair (&a)[4], const Pair (&b)[2]) {
   if constexpr (T::kBias == Half::kBias) MMA("f16");
   else MMA("bf16");
 #undef MMA
-}
-
-// 16 bytes that are read once, and should not push x out of the cache.
-__device__ uint4 stream(const void* address) {
-  uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
-  return v;
-}
-
-// 32 bytes, with no branch. Like `stream` it is volatile, to stay where it is written: well ahead of its use.
-__device__ void load_if(bool wanted, uint4 (&into)[2], const void* address) {
-#pragma unroll
-  for (int i = 0; i < 2; ++i)
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4]; }"
-                 : "+r"(into[i].x), "+r"(into[i].y), "+r"(into[i].z), "+r"(into[i].w)
-                 : "l"((const uint4*)address + i), "r"(int(wanted)));
 }

@@ -1,0 +1,21 @@
+"""All the cases, by family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ninjaless.bench import attention, attention_sweep, first_calls, jit, models, quant, sparse
+from ninjaless.bench.cases import Case
+
+
+def families(mask_strategy: Path | None, scans: Sequence[Path]) -> dict[str, Callable[[], list[Case]]]:
+    return {
+        "attention": lambda: attention.cases(mask_strategy),
+        "quant": quant.cases,
+        "sparse": lambda: sparse.cases(*scans[:1]),
+        "jit": jit.cases,
+        "models": models.cases,
+        "sweeps": lambda: [*attention_sweep.cases(), *quant.sweep(), *sparse.sweep(scans)],
+        "first-calls": first_calls.cases,
+    }

@@ -1,0 +1,58 @@
+// From bytes to numbers, as in codes.py.
+//
+// Defined by the plan: the types Input, Scale and Bias; HAS_BIAS; the format's BITS, MANTISSA_BITS and UNIT; and the
+// layer's DEPTH and GROUP.
+
+#include "halves.cuh"
+
+constexpr int kPlanes = 8 / BITS;
+constexpr int kGroups = DEPTH / GROUP;
+constexpr bool kAffine = BITS < 8;
+
+// (word & mask) | rest, in one instruction.
+__device__ unsigned select(unsigned word, unsigned mask, unsigned rest) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(rest));
+  return result;
+}
+
+// Bytes 0 and 2, as two signed 16-bit integers.
+__device__ Pair sign_extended(unsigned word) {
+  Pair both;
+  asm("prmt.b32 %0, %1, 0, 0xa280;" : "=r"(both) : "r"(word));
+  return both;
+}
+
+struct alignas(8) Affine {
+  Pair scale, negated_shift;
+};
+
+// The weights whose codes are in bytes 0 and 2 of a word.
+__device__ Pair weights(unsigned word, int plane, Affine affine) {
+  if constexpr (kAffine) {
+    const Pair offset_codes = select(word >> BITS * plane, twice((1 << BITS) - 1), twice(Input::kUnitStep));
+    const Pair codes = subtract<Input>(offset_codes, twice(Input::kUnitStep));
+    return fma<Input>(codes, affine.scale, affine.negated_shift);
+  } else if constexpr (MANTISSA_BITS == 0) {  // the low seven bits, less 128 if the eighth is set
+    return subtract<Input>(select(word, twice(0x7f), twice(Input::kUnitStep)),
+                           select(word, twice(0x80), twice(Input::kUnitStep)));
+  } else {  // the same fields in a wider number; the exponent's bias is left at float16's
+    constexpr int kDistance = Input::kMantissaBits - MANTISSA_BITS;
+    const Pair moved = kDistance == 8 ? __byte_perm(word, 0, 0x2404) : sign_extended(word) << kDistance & twice(0x8000 | 0x7f << kDistance);
+    return Input::kBias == Half::kBias ? moved : multiply<Input>(moved, twice(power_of_two<Input>(Input::kBias - Half::kBias)));
+  }
+}
+
+// What is left to do to a channel's sums.
+struct Finish {
+  Scale scale;
+  Bias bias;
+
+  __device__ static Finish of(const Scale* scale, const Bias* bias, int channel) {
+    return {kAffine ? Scale{} : scale[channel], HAS_BIAS ? bias[channel] : Bias{}};
+  }
+  __device__ float operator()(float sum) const {
+    const float factor = kAffine ? 1 : widen(scale) * UNIT;
+    return (factor == 0 ? 0 : sum * factor) + widen(bias);  // quanto writes NaN codes for a row of zeros
+  }
+};

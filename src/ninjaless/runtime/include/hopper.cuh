@@ -1,0 +1,74 @@
+// Hopper's asynchronous machinery: TMA, barriers, warpgroup products and clusters. It follows halves.cuh and memory.cuh.
+
+struct alignas(64) TensorMap {
+  unsigned char opaque[128];
+};
+
+struct Barrier {
+  unsigned long long state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // TMA must see this
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void wait(unsigned phase) {
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                 ::"r"(shared_address(this)), "r"(phase) : "memory");
+  }
+  // Arrives when the box at this corner has landed. Its rows are 128 bytes, whose 16-byte parts are swizzled.
+  __device__ void copy(void* to, int bytes, const TensorMap& from, int row, int column) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(shared_address(to)), "l"(&from), "r"(column), "r"(row), "r"(shared_address(this)) : "memory");
+  }
+};
+
+template <int kCount>
+__device__ void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+template <int kCount>
+__device__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+
+template <int kThreads>
+__device__ void sync_first_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+
+// Threads that have exited are not waited for.
+__device__ void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// From the same place in the shared memory of another block of the cluster.
+__device__ float4 load_from_block(int rank, const float* own) {
+  float4 v;
+  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [a]; }"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(shared_address(own)), "r"(rank));
+  return v;
+}
+
+__device__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kStillRunning>
+__device__ void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory"); }
+
+// Keeps the compiler from touching sums on the wrong side of a wait.
+__device__ void pin(float (&c)[32]) {
+#pragma unroll
+  for (float& each : c) asm volatile("" : "+f"(each)::"memory");
+}
+
+// c[64, 64] += a[64, 16] b[64, 16]', by a warpgroup. The corner of b is `offset` bytes into a box that TMA copied.
+template <class T>
+__device__ void start_product(float (&c)[32], const Pair (&a)[4], const void* box, int offset) {
+  constexpr unsigned long long kSwizzled = 1ull << 62, kEightRowsOn = 1024ull / 16 << 32;
+  const unsigned long long descriptor = kSwizzled | kEightRowsOn | (shared_address(box) / 16 & 0x3fff) + offset / 16;
+#define EIGHT(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
+#define WGMMA(type)                                                                                     \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0,%1,%2,%3,%4,%5,%6,%7," \
+               "%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29," \
+               "%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"                                          \
+               : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
+  if constexpr (T::kBias == Half::kBias) WGMMA("f16");
+  else WGMMA("bf16");
+#undef WGMMA
+#undef EIGHT
+}
