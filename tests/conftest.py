@@ -13,6 +13,7 @@ pytest.register_assert_rewrite(
     "tests.attention.problems",
     "tests.quant.problems",
     "tests.sparse.problems",
+    "tests.safety.every_kernel",
 )
 
 if "PYTEST_XDIST_WORKER" in os.environ:

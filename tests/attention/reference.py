@@ -8,6 +8,7 @@ import operator
 import torch
 
 
+@functools.lru_cache(maxsize=4096)
 def window(query, length, kernel, stride, dilation, causal):
     """The keys that one query sees along one axis."""
     group = list(range(query % dilation, length, dilation))

@@ -53,14 +53,15 @@ def test_varying_parameters_adjoin_after_the_config():
 
 def test_compiles_with_no_tools_and_only_once(tmp_path):
     code = """
-        import triton
-        compile, calls = triton.compile, []
-        triton.compile = lambda *args, **kwargs: calls.append(1) or compile(*args, **kwargs)
+        from ninjaless.runtime import triton_compiler
+        compile, calls = triton_compiler.compile_kernel, []
+        triton_compiler.compile_kernel = lambda *arguments: calls.append(1) or compile(*arguments)
         from tests.runtime.test_launcher import compiled
         print(compiled()[1].image[1:4].decode(), len(calls))
     """
     settings = {"PATH": "", "CC": None, "NINJALESS_CACHE": tmp_path / "ours", "TRITON_CACHE_DIR": tmp_path / "triton"}
     assert [run_python(code, **settings) for _ in range(2)] == ["ELF 1", "ELF 0"]
+    assert not (tmp_path / "triton").exists()
 
 
 @pytest.mark.gpu

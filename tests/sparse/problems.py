@@ -67,8 +67,10 @@ class Problem(NamedTuple):
             grid, weight.permute(3, 4, 0, 1, 2), bias, layer.stride, layer.padding, dilation=layer.dilation
         )
 
-    def check(self, dtype, device="cpu"):
+    def check(self, dtype, device="cpu", magnitude=1):
+        """Returns the layer and its input."""
         layer, x = self.build(dtype, device)
+        x.features.data *= magnitude
         out = layer(x)
         if self.kind in ("regular", "generative"):
             ones = torch.ones(*layer.kernel_size, 1, 1, device=device, dtype=torch.float64)
@@ -89,6 +91,7 @@ class Problem(NamedTuple):
                 torch.testing.assert_close(actual.double(), expected)
             else:  # no worse than rounding the exact result
                 assert_as_good_as_pytorch(f"{name} of {self}", actual.detach(), expected, expected.to(dtype))
+        return layer, x
 
 
 def line(xs, features=None, device="cpu"):

@@ -56,25 +56,18 @@ def _small_windows(gpu: Gpu, buffers: Buffers, pattern: Neighborhood, scale: flo
         "Bias": TYPE_NAMES[(buffers.bias or buffers.query).dtype],
         "HAS_BIAS": int(buffers.bias is not None),
         "DIM": dim,
+        "HEADS": heads,
+        "HEADS_PER_KEY": heads // buffers.key.shape[-2],
         "KERNEL_Y": ys.kernel,
         "KERNEL_X": xs.kernel,
+        "DILATION_Y": ys.dilation,
+        "DILATION_X": xs.dilation,
         **{name.upper(): value for name, value in tiles._asdict().items()},
     }
     arguments = (
         *map(Pointer, (*buffers[:3], buffers.bias or buffers.query, buffers.out, buffers.lse)),
         *(tuple(map(Integer, each.live_strides, (1,) * 4, (True, False, False, True))) for each in buffers[:3]),
-        *(
-            height,
-            width,
-            heads,
-            heads // buffers.key.shape[-2],
-            ys.dilation,
-            xs.dilation,
-            strips,
-            segments,
-            rows,
-            scale,
-        ),
+        *(height, width, strips, segments, rows, scale),
     )
     kernel = CudaKernel(_SOURCE, 32 * tiles.warps, tiles.shared_memory(pattern, dim))
     return Launch(kernel, walks * segments, arguments, defines)

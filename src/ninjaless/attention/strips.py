@@ -9,7 +9,7 @@ from ninjaless.runtime.arguments import ceil_div
 from ninjaless.runtime.device import Gpu
 
 _MOST_REGISTERS = 255
-_SPARE_REGISTERS = 64  # for addresses and masks
+_SPARE_REGISTERS = 56  # for addresses and masks
 
 
 class StripTiles(NamedTuple):
@@ -35,7 +35,8 @@ class StripTiles(NamedTuple):
     def shared_memory(self, pattern: Neighborhood, dim: int) -> int:
         ys, xs = pattern.axes
         ring = self.ring_rows * ((self.columns + xs.kernel // 2 * 2) * 4 * dim + 16)
-        return ring + 32 * self.warps * (2 * dim + 16) + ceil_div(2 * ys.kernel * (2 * xs.kernel - 1), 4) * 16
+        bias = (2 * ys.kernel - 1) * (2 * xs.kernel - 1) + 2 * (16 // self.queries_y + xs.kernel)
+        return ring + 32 * self.warps * (2 * dim + 16) + ceil_div(bias, 4) * 16
 
 
 def _keys_of_warp(pattern: Neighborhood, queries_y: int) -> int:
@@ -48,7 +49,7 @@ def strip_tiles(gpu: Gpu, pattern: Neighborhood, dim: int) -> StripTiles | None:
     ys, xs = pattern.axes
     queries_y = min((4, 2, 8), key=lambda rows: _keys_of_warp(pattern, rows))
     registers = (_keys_of_warp(pattern, queries_y) + dim) // 2 + _SPARE_REGISTERS
-    if registers > _MOST_REGISTERS or xs.kernel > 24:
+    if registers > _MOST_REGISTERS:
         return None
     for columns in (16, 8) if xs.group_size() > 8 else (8,):
         warps_x = columns * queries_y // 16

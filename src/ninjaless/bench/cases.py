@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib.metadata
 import platform
 from collections.abc import Callable, Mapping, Sequence
@@ -87,9 +88,12 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
     result = trial.ours() if isinstance(trial, Trial) else None
 
     def cost(prepare: Callable[[], Call], compared: bool = False) -> dict[str, Any]:
-        before, call = torch.cuda.memory_allocated(), prepare()
+        call = prepare()
         if isinstance(trial, ModelTrial):
-            return {"ms": timing.wall_milliseconds(call, device), "peak_bytes": timing.peak_bytes(call) - before}
+            time, peak = timing.wall_milliseconds(call, device), timing.peak_bytes(call)
+            del call
+            gc.collect()  # what is left, such as cuBLAS's workspace, would count against whoever ran first
+            return {"ms": time, "peak_bytes": peak - torch.cuda.memory_allocated()}
         agreement = {"difference": relative_error(call(), result)} if compared and result is not None else {}
         return {"ms": trial.clock(call, device), **agreement}
 

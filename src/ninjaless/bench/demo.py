@@ -121,7 +121,7 @@ def _sparse(device: torch.device) -> Outcome:
 def _own_kernel(language: str, load: Callable[[], jit.Saxpy], device: torch.device) -> Outcome | str:
     try:
         saxpy = load()
-    except RuntimeError as obstacle:
+    except (RuntimeError, OSError) as obstacle:
         return f"{language} is skipped: {obstacle}."
     if device.type != "cuda":
         return f"{language} compiles here; running it needs an NVIDIA GPU."

@@ -46,7 +46,7 @@ _CALLS: dict[str, tuple[str, Callable[[torch.device], Call]]] = {
 
 def _in_a_new_process(name: str) -> float:
     with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {cache.VARIABLE: empty, "TRITON_CACHE_DIR": empty}
+        environment = os.environ | {cache.VARIABLE: empty}
         return float(subprocess.check_output([sys.executable, "-m", __name__, name], env=environment))
 
 

@@ -74,7 +74,7 @@ def build(
     from ninjaless.diagnose.toolchain import Toolchain
     from ninjaless.runtime import cache
 
-    home = cache.folder().absolute()
+    home = cache.folder()
     try:
         torch = machine.torch()
     except machine.ProbeError as error:

@@ -41,7 +41,7 @@ def prepare(chosen: list[Served]) -> Path:
     texts = {path: text for each in chosen if not each.package.is_patch for path, text in files.stand_in(each).items()}
     if patched := [package for package, _ in chosen if package.is_patch]:
         texts["sitecustomize.py"] = files.sitecustomize(patched)
-    folder = cache.folder().absolute() / "compat" / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+    folder = cache.folder() / "compat" / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):

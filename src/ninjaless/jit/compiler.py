@@ -22,7 +22,7 @@ def has_gpu() -> bool:
 
 def arch_of(index: int | None = None) -> str:
     major, minor = torch.cuda.get_device_capability(index)
-    return f"sm_{major}{minor}"
+    return f"sm_{nvrtc.toolkit().arch_for(10 * major + minor)}"
 
 
 class Compiler:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import socket
 import tempfile
 import uuid
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import safetensors
 import safetensors.torch
 import torch
@@ -122,7 +124,7 @@ def write(
         sizes = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
         texts = {index: json.dumps({"metadata": sizes, "weight_map": places}, indent=1), **texts}
 
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path) as drafts:
+    with _drafts_in(path) as drafts:
         for name, keys in with_progress(list(zip(names, shards, strict=True)), "Saving"):
             metadata = {"format": "pt", _MAP_KEY: json.dumps(layers)}
             safetensors.torch.save_file(_apart({key: tensors[key] for key in keys}), Path(drafts, name), metadata)
@@ -144,6 +146,16 @@ def write(
     for file in outdated:
         if file.name not in names and file.suffix == ".safetensors":
             file.unlink(missing_ok=True)
+
+
+def _drafts_in(path: Path) -> tempfile.TemporaryDirectory[str]:
+    """Named for this process, so that a later save on this machine can remove what a killed one left."""
+    prefix = f".saving-{socket.gethostname()}-"
+    for left in path.glob(f"{prefix}*"):
+        owner = left.name.removeprefix(prefix).rpartition("-")[0]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(left, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=path)
 
 
 def _divided(tensors: Mapping[str, Tensor], shard_bytes: float) -> list[list[str]]:

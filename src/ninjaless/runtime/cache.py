@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,7 +18,18 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("ninjaless", appauthor=False))
+    if chosen := os.environ.get(VARIABLE):
+        return Path(chosen).absolute()
+    with suppress(RuntimeError, OSError):
+        if (usual := platformdirs.user_cache_path("ninjaless", appauthor=False)).is_absolute():
+            return usual
+    return Path(_without_a_home().name)
+
+
+@functools.cache
+def _without_a_home() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process. Under a fixed name, another user could plant code in it."""
+    return tempfile.TemporaryDirectory(prefix="ninjaless-", ignore_cleanup_errors=True)
 
 
 def cached(key: str, build: Callable[[], bytes], is_current: Callable[[bytes], bool] = lambda _: True) -> bytes:
@@ -28,7 +41,7 @@ def cached(key: str, build: Callable[[], bytes], is_current: Callable[[bytes], b
     if (content := _read(entry)) is not None and is_current(content):
         return content
     with ExitStack() as held:
-        with suppress(OSError):
+        with suppress(OSError, NotImplementedError):  # some network file systems have no locks
             entry.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(entry.with_suffix(".lock")))
         if (content := _read(entry)) is None or not is_current(content):

@@ -29,7 +29,7 @@ class CudaKernel(NamedTuple):
     starts_early: bool = False
 
     def compile(self, defines: dict[str, Any], arch: int) -> Cubin:
-        target = "90a" if arch == 90 else arch  # for wgmma
+        target = "90a" if arch == 90 else nvrtc.toolkit().arch_for(arch)  # "a" allows wgmma
         flags = f"-arch=sm_{target}", "-std=c++17", *(f"-D{name}={value}" for name, value in defines.items())
         return Cubin(_image(self.source, flags), self.source.stem, self.threads, self.shared_memory)
 

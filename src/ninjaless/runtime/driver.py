@@ -8,12 +8,15 @@ import struct
 import sys
 from typing import Any
 
+import torch
 from cuda.bindings import driver as cuda
 
 TENSOR_MAP_SIZE = 128
 _EARLY_START = ctypes.create_string_buffer(
     struct.pack("<i4xi60x", cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
+
+_UNREADABLE = ("INVALID_IMAGE", "INVALID_SOURCE", "NO_BINARY_FOR_GPU", "CALL_REQUIRES_NEWER_DRIVER")
 
 
 class DriverError(RuntimeError):
@@ -24,8 +27,20 @@ def check(result: tuple[Any, ...]) -> Any:
     """Unwrap cuda-bindings' (status, value), or raise."""
     if result[0]:
         status = cuda.CUresult(result[0])
-        raise DriverError(f"{status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
+        raise DriverError(f"{status.name}: {cuda.cuGetErrorString(status)[1].decode()}.{_advice(status)}")
     return result[-1]
+
+
+def _advice(status: Any) -> str:
+    if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # tools that shrink a batch look for torch's words
+        return " CUDA out of memory. The driver needs some MiB that torch has not reserved; free a tensor."
+    if status.name.removeprefix("CUDA_ERROR_") in _UNREADABLE:
+        major, minor = divmod(cuda.cuDriverGetVersion()[1] // 10, 100)
+        return (
+            f" The NVIDIA driver, which is for CUDA {major}.{minor}, is probably older than this kernel's compiler; "
+            f"update it, or install a torch built for CUDA {major}.{minor} or earlier."
+        )
+    return ""
 
 
 @functools.cache
@@ -64,11 +79,20 @@ def load(image: bytes, symbol: str, index: int) -> Any:
     """Load a kernel on a device for the life of the process, and let it use all the shared memory there is."""
     attributes = cuda.CUfunction_attribute
     with current(index):
-        function = check(cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(image)), symbol.encode()))
+        if (found := _function(image, symbol))[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            torch.cuda.empty_cache()
+            found = _function(image, symbol)
+        function = check(found)
         static = check(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = shared_memory_limit(index) - static
         check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     return function
+
+
+def _function(image: bytes, symbol: str) -> tuple[Any, ...]:
+    """Either call may be the one that takes memory, since modules load lazily."""
+    status, module = cuda.cuModuleLoadData(image)
+    return (status,) if status else cuda.cuModuleGetFunction(module, symbol.encode())
 
 
 def early_start() -> bytes:

@@ -29,6 +29,11 @@ class Toolkit(NamedTuple):
     library: ctypes.CDLL
     version: tuple[int, int]
     include_paths: tuple[Path, ...]
+    archs: tuple[int, ...]
+
+    def arch_for(self, gpu: int) -> int:
+        """A GPU may be newer than its torch. It runs what was compiled for an earlier one of its major version."""
+        return max((arch for arch in self.archs if gpu - gpu % 10 <= arch <= gpu), default=gpu)
 
     def install_line(self, *components: str) -> str:
         """The pip command for more headers, in this NVRTC's version."""
@@ -67,14 +72,16 @@ def toolkit() -> Toolkit:
     paths = [
         path for layout in layouts for end in ("", "/cccl") for path in _in_wheels(f"nvidia/{layout}/include{end}")
     ]
-    return Toolkit(library, (major.value, minor.value), tuple(dict.fromkeys(paths)))
+    library.nvrtcGetNumSupportedArchs(byref(count := c_int()))
+    library.nvrtcGetSupportedArchs(archs := (c_int * count.value)())
+    return Toolkit(library, (major.value, minor.value), tuple(dict.fromkeys(paths)), tuple(archs))
 
 
 def compile_source(
     name: str, source: str, headers: Mapping[str, str], options: Sequence[str], expressions: Sequence[str]
 ) -> Binary:
     """`headers` are texts by the name that includes them. `expressions` name kernels, and instantiate templates."""
-    library, _, include_paths = toolkit()
+    library, _, include_paths, _ = toolkit()
     program, size = c_void_p(), c_size_t()
     library.nvrtcCreateProgram(
         byref(program), source.encode(), name.encode(), len(headers), _strings(*headers.values()), _strings(*headers)

@@ -62,8 +62,14 @@ def must_decompose() -> bool:
     return bool(
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
+        or _is_exporting_to_onnx()
     )
+
+
+def _is_exporting_to_onnx() -> bool:
+    """Asking takes microseconds, so only while something traces."""
+    traces = torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
+    return bool(traces and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 import threading
+import types
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import FileCacheManager
 
 from ninjaless.runtime import cache
 from ninjaless.runtime.arguments import Constant, Integer, Pointer, TensorMap, leaves, map_leaves
@@ -27,30 +31,52 @@ _compiled: dict[str, Cubin] = {}
 _compiling = threading.Lock()  # Triton fills its per-function caches without one
 
 
+def _after_fork() -> None:
+    global _compiling
+    _compiling = threading.Lock()  # whichever thread held it is not in the child
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def cubin_for(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], arch: int) -> Cubin:
     """The compiled variant of `kernel` that serves these arguments: from memory, from disk, or new."""
     with _compiling:
         key = repr((triton.__version__, arch, kernel.cache_key, _specialization(arguments), options))
         if key not in _compiled:
-            stored = cache.cached(key, lambda: _to_cubin(compile_kernel(kernel, arguments, options, arch)).to_bytes())
+            stored = cache.cached(key, lambda: to_cubin(compile_kernel(kernel, arguments, options, arch)).to_bytes())
             _compiled[key] = Cubin.from_bytes(stored)
         return _compiled[key]
 
 
 def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], arch: int) -> Any:
     """Triton's own result, with its intermediate forms."""
-    types, constants, hints = _specialization(arguments)
+    names, constants, hints = _specialization(arguments)
     _check_nesting(arguments, constants)
     source_class = ASTSource
     if type(kernel).__name__ == "GluonJITFunction":
         from triton.experimental.gluon._runtime import GluonASTSource
 
         source_class = GluonASTSource
-    source = source_class(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"enable_fp_fusion": True, **options})
+    source = source_class(kernel, dict(zip(kernel.arg_names, names, strict=True)), constants, hints)
+    with tempfile.TemporaryDirectory(prefix="ninjaless-", ignore_cleanup_errors=True) as scratch:
+        return _compiling_in(scratch)(source, GPUTarget("cuda", arch, 32), {"enable_fp_fusion": True, **options})
 
 
-def _to_cubin(compiled: Any) -> Cubin:
+def _compiling_in(scratch: str) -> Any:
+    """A private copy of `triton.compile`, with a folder of our own in place of Triton's cache.
+
+    That cache needs a writable home, trusts whatever it finds there, and hashes all of Triton for its first key.
+    """
+    files = object.__new__(FileCacheManager)
+    files.cache_dir = files.lock_path = scratch
+    stock = triton.compiler.compiler.compile
+    replaced = {"get_cache_manager": lambda _: files, "get_cache_key": lambda *_, **__: "", "triton_key": str}
+    return types.FunctionType(stock.__code__, stock.__globals__ | replaced, argdefs=stock.__defaults__)
+
+
+def to_cubin(compiled: Any) -> Cubin:
     facts = compiled.metadata
     if facts.global_scratch_size or getattr(facts, "profile_scratch_size", 0):
         raise RuntimeError(f"kernel {facts.name} was compiled to use scratch memory; turn off Triton's instrumentation")

@@ -31,9 +31,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table, trans
 
 def weight_gradient(x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype) -> Tensor:
     depth, channels, taps, count = x.shape[1], out_grad.shape[1], pairs.starts.shape[0] - 1, pairs.sources.shape[0]
-    tiles = tiling.gradient_tiles(depth, channels, x.itemsize)
+    tiles = tiling.gradient_tiles(gpu := gpu_for(x.device), depth, channels, x.itemsize)
     blocks = ceil_div(depth, tiles.height) * ceil_div(channels, tiles.width)
-    run_length = tiling.run_length(gpu_for(x.device), count, blocks)
+    run_length = tiling.run_length(gpu, count, blocks)
     most_runs = count // run_length + taps
     partials, result = (
         x.new_empty((most_runs, depth, channels), dtype=torch.float32),

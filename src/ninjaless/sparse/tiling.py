@@ -25,22 +25,25 @@ def _side(channels: int, least: int, most: int) -> int:
 
 @functools.cache
 def convolution_tiles(gpu: Gpu, depth: int, channels: int, itemsize: int) -> Tiles:
-    """Low tiles skip the most taps. Wide layers need high ones, or reading the weights would bound them."""
+    """Low tiles skip the most taps, and many blocks on a processor hide the gathers' latency.
+
+    Only the widest layers need high tiles, or reading the weights would bound them.
+    """
     step = 16 if depth <= 16 else 64 if depth % 64 == 0 and itemsize == 2 else 32
-    width = _side(channels, 32, 256 // itemsize)
-    if itemsize == 2 and channels % 256 == 0 and gpu.is_roomy:
+    width = _side(channels, 16, 256 // itemsize)
+    if itemsize == 2 and channels % 256 == 0 and channels * depth >= 512**2 and gpu.is_roomy:
         return Tiles(128, 256, step, 8, 5)
-    if width == 128 and depth >= 128:
-        return Tiles(128, 128, step, 8, 5 if gpu.is_roomy else 4)
-    return Tiles(64, width, step, 4, 5)
+    return Tiles(64, width, step, 2 if width <= 32 and itemsize == 2 else 4, 3 if step == 64 else 5)
 
 
 @functools.cache
-def gradient_tiles(depth: int, channels: int, itemsize: int) -> Tiles:
+def gradient_tiles(gpu: Gpu, depth: int, channels: int, itemsize: int) -> Tiles:
     height, width = (_side(size, 32, 256 // itemsize) for size in (depth, channels))
+    if itemsize == 2 and gpu.is_roomy:
+        return Tiles(height, width, 128, 4, 5)
     return Tiles(height, width, 128 // itemsize, 8 if height * width > 64 * 128 else 4, 5)
 
 
 def run_length(gpu: Gpu, pairs: int, blocks_per_run: int) -> int:
     """Pairs for one block of the weight gradient: about two blocks for each processor."""
-    return max(ceil_div(pairs * blocks_per_run, 2 * gpu.processors * 64), 4) * 64
+    return max(ceil_div(pairs * blocks_per_run, 2 * gpu.processors * 128), 2) * 128

@@ -116,8 +116,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
     if (kAffine) affines.fetch(first);
     Affine affine[2] = {};
     float sums[ROWS / 64][32] = {};
-#pragma unroll
-    for (auto& tile : sums) pin(tile);
+    keep_in_register(sums);
 
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
@@ -136,6 +135,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
             a[slice][o] = weights(word, plane(o), affine[o]), a[slice][o + 2] = weights(word >> 8, plane(o), affine[o]);
           }
         }
+        keep_in_register(a);
         if (half == 1) shared.codes.release(step);
 
         const unsigned turn = 2 * step + half;
@@ -152,8 +152,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
       }
     }
     wait_for_products<0>();
-#pragma unroll
-    for (auto& tile : sums) pin(tile);
+    keep_in_register(sums);
 
     // From here a thread has 4 adjacent channels, of every eighth row of this block's share.
     const int column = threadIdx.x % (kChannels / 4) * 4;

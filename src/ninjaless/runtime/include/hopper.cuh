@@ -50,17 +50,12 @@ __device__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;"
 template <int kStillRunning>
 __device__ void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory"); }
 
-// Keeps the compiler from touching sums on the wrong side of a wait.
-__device__ void pin(float (&c)[32]) {
-#pragma unroll
-  for (float& each : c) asm volatile("" : "+f"(each)::"memory");
-}
-
 // c[64, 64] += a[64, 16] b[64, 16]', by a warpgroup. The corner of b is `offset` bytes into a box that TMA copied.
 template <class T>
 __device__ void start_product(float (&c)[32], const Pair (&a)[4], const void* box, int offset) {
-  constexpr unsigned long long kSwizzled = 1ull << 62, kEightRowsOn = 1024ull / 16 << 32;
-  const unsigned long long descriptor = kSwizzled | kEightRowsOn | (shared_address(box) / 16 & 0x3fff) + offset / 16;
+  constexpr unsigned kSwizzled = 1u << 30, kEightRowsOn = 1024 / 16;
+  unsigned long long descriptor;  // joined here, or the compiler would add offsets in 64 bits
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"((shared_address(box) / 16 & 0x3fff) + offset / 16), "n"(kSwizzled | kEightRowsOn));
 #define EIGHT(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
 #define WGMMA(type)                                                                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0,%1,%2,%3,%4,%5,%6,%7," \

@@ -18,6 +18,15 @@ __device__ void prefetch(const void*, unsigned) {}
 
 __device__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// So that the compiler neither works it out again nor moves its making past this point.
+__device__ void keep_in_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ void keep_in_register(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class T, int kCount>
+__device__ void keep_in_register(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) keep_in_register(value);
+}
+
 // 16 bytes that are read once, and should not push others out of the cache.
 __device__ uint4 stream(const void* address) {
   uint4 v;

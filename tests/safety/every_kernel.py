@@ -1,0 +1,88 @@
+"""One small, ragged problem for each kernel, checked against the reference. `python -m` runs it, for any families."""
+
+import sys
+
+import torch
+
+import ninjaless
+from ninjaless import sparse
+from ninjaless.runtime.device import hopper_obstacle
+from tests.attention import problems as attention
+from tests.quant import problems as quant
+from tests.sparse import problems as voxels
+
+
+def _attention(has_hopper):
+    def tensors(lengths, dim, **more):
+        shapes = dict.fromkeys("qkv", (1, *lengths, 2, dim)) | more
+        return {name: torch.randn(shape, dtype=torch.bfloat16, device="cuda") for name, shape in shapes.items()}
+
+    def window(kernel, dilation=(1, 1)):
+        return {"kernel_size": kernel, "dilation": dilation, "is_causal": (False, False), "stride": (1, 1)}
+
+    def additional(dim):
+        return dict.fromkeys(("additional_keys", "additional_values"), (1, 5, 2, dim))
+
+    def neighborhood(given, settings):
+        return attention.Problem("neighborhood_attention", given, settings)
+
+    def sliding_tiles(dim):
+        given = {name: each.transpose(1, 2) for name, each in tensors([3 * 9 * 11 + 9], dim).items()}
+        settings = {"window": [(1, 1, 3), (3, 1, 1)], "canvas": (3, 9, 11), "tile": (2, 4, 4), "text_length": 7}
+        return attention.Problem("sliding_tile_attention", given, settings)
+
+    yield "triton", neighborhood(tensors((9, 11), 24, bias=(2, 5, 9), **additional(24)), window((3, 5), (2, 1))).check
+    yield "triton", sliding_tiles(40).check
+    yield "triton", attention.unfused_problem(1, torch.float16, "cuda", tokens=100).check
+    yield "cuda", lambda: neighborhood(tensors((21, 37), 32, bias=(2, 13, 13)), window((7, 7), (1, 2))).check(False)
+    if has_hopper:
+        yield "hopper", neighborhood(tensors((19, 21), 64, **additional(64)), window((9, 13))).check
+        yield "hopper", sliding_tiles(128).check
+
+
+def _quant(has_hopper):
+    def checking(*problem, check=quant.check):
+        return lambda: check(quant.Problem(*problem), "cuda")
+
+    yield "cuda", checking("int4", 3, 100, 1120)
+    yield "triton", checking("int4", 37, 100, 1120)
+    yield "triton", checking("float8_e5m2", 300, 7, 131, torch.float32)
+    if torch.cuda.get_device_capability() >= (8, 9):
+        yield "triton", checking("int8", 131, 100, 131, check=quant.check_float8)
+    if has_hopper:
+        yield "hopper", checking("int4", 70, 88, 2400)
+
+
+def _sparse(_):
+    for kind, stride in (("submanifold", 1), ("regular", 2)):
+        problem = voxels.Problem(kind, (7, 9, 11), (24, 40), {"kernel_size": 3, "stride": stride})
+        yield "triton", lambda problem=problem: problem.check(torch.float16, "cuda")
+
+    def repeats():
+        layer = voxels.summing(sparse.Conv3d(1, 1, bias=False), "cuda")
+        assert layer(voxels.line([0, 1, 0], [1, 100, 10], "cuda")).features.flatten().tolist() == [101] * 3
+
+    yield "triton", repeats
+
+
+FAMILIES = {"attention": _attention, "quant": _quant, "sparse": _sparse}
+KERNELS = {
+    "attention": (
+        "attend query_gradient key_gradients additional_gradients bias_gradient_tiles window_scores window_sums "
+        "small_windows"
+    ),
+    "quant": "decode hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul",
+    "sparse": "insert look_up arrange number_readers numbered_cells gather_matmul multiply_runs add_runs",
+}
+
+
+def run(families=FAMILIES):
+    torch.manual_seed(0)
+    for family in families:
+        for path, check in FAMILIES[family](hopper_obstacle(torch.device("cuda", 0)) is None):
+            with ninjaless.force_path(path):
+                check()
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:] or FAMILIES)
