@@ -23,8 +23,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("builds") and item.config.option.markexpr != "builds":
-        pytest.skip("run with: make test-builds")
+    for slow in ("builds", "installs"):
+        if item.get_closest_marker(slow) and item.config.option.markexpr != slow:
+            pytest.skip(f"run with: make test-{slow}")
     if item.get_closest_marker("interpreted") and not INTERPRETING:
         pytest.skip("run with: TRITON_INTERPRET=1 pytest -m interpreted")
 
