@@ -175,7 +175,10 @@ class _Loader:
     def _placed(self, tensor: Tensor, like: Tensor) -> Tensor:
         """A copy, so that the model does not depend on a mapped file, which Windows would also keep locked."""
         dtype = like.dtype if tensor.is_floating_point() and not like.is_meta else tensor.dtype
-        return tensor.to(self._device or ("cpu" if like.is_meta else like.device), dtype, copy=True)
+        return tensor.to(self._device_for(like), dtype, copy=True)
+
+    def _device_for(self, like: Tensor) -> torch.device | str:
+        return self._device or ("cpu" if like.is_meta else like.device)
 
     def _plan_weight(self, name: str, format: Format, rounds_to_float8: bool) -> Callable[[], None]:
         layer = self._modules[name]
@@ -218,9 +221,7 @@ class _Loader:
             layer.calibrated_format = format and format.name
             like = next(layer.parameters(), scales[0])
             for key, scale in zip(CALIBRATED_SCALES, scales, strict=True):
-                layer.register_buffer(
-                    key, scale.to(self._device or ("cpu" if like.is_meta else like.device), copy=True)
-                )
+                layer.register_buffer(key, scale.to(self._device_for(like), copy=True))
 
         return [step] if format else [partial(layer._buffers.pop, key, None) for key in CALIBRATED_SCALES]
 

@@ -29,7 +29,9 @@ def decode_obstacle(x: Tensor, weight: Encoded, layout: Layout, rows: int) -> st
     return None
 
 
-def hopper_obstacle(x: Tensor, weight: Encoded, layout: Layout, rows: int) -> str | None:
+def hopper_obstacle(x: Tensor, weight: Encoded, layout: Layout, rows: int, in_float8: bool) -> str | None:
+    if in_float8:
+        return "the Hopper kernel takes no float8 input"
     if (arch := gpu_for(x.device).arch) != 90:
         return f"the Hopper kernel needs sm_90 and this GPU is sm_{arch}"
     if rows > tiling.HOPPER_ROWS:

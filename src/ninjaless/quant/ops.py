@@ -1,4 +1,4 @@
-"""The quantized ops, as PyTorch sees them, and the path that each call takes."""
+"""The quantized ops, as PyTorch sees them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ninjaless.quant import checks, cuda_path, tiling, torch_path
 from ninjaless.quant.formats import Encoded, Layout
-from ninjaless.runtime import device, paths
+from ninjaless.quant.routing import route, route_linear
 from ninjaless.runtime.arguments import VECTOR_BYTES
 from ninjaless.runtime.ops import autocast, define, differentiate, must_decompose
 from ninjaless.runtime.prepared import Prepared, needs_no_dispatcher
@@ -47,15 +47,6 @@ def dequantize(weight: Sequence[Any], format: str, channels: int, depth: int, dt
     return _dequantize(*weight, format, channels, depth, dtype)
 
 
-def _route(tensors: Sequence[Any], *in_cuda: tuple[str, Callable[[], str | None]]) -> str:
-    """`in_cuda` names the CUDA C++ kernels that might take the call, fastest first, and what would stop each."""
-    where, too_wide = tensors[0].device, device.dtype_obstacle(*(t.dtype for t in tensors if t is not None))
-    obstacles = {path: too_wide or device.own_cuda_obstacle(where) or obstacle() for path, obstacle in in_cuda}
-    if all(obstacles.values()) or paths.forced():  # a program that only decodes need not import Triton
-        obstacles["triton"] = too_wide or device.triton_obstacle(where)
-    return paths.choose_path(obstacles, on_gpu=where.type != "cpu")
-
-
 def _linear_in_pytorch(*arguments: Any) -> Tensor:
     x, codes, scale, shift, bias, format, channels, depth, float8 = arguments
     weight, in_float8 = Encoded(codes, scale, shift), float8 and math.prod(x.shape[:-1]) > tiling.FLOAT8_ROWS
@@ -66,13 +57,8 @@ def _prepare_linear(*arguments: Any) -> Run:
     tensors, settings = checks.linear(*arguments)[:5], arguments[5:]
     x, weight, bias, rows = tensors[0], Encoded(*tensors[1:4]), tensors[4], math.prod(tensors[0].shape[:-1])
     layout = Layout.of(weight, *settings[:3])
-    in_float8, problem = settings[3] and rows > tiling.FLOAT8_ROWS, (x, weight, layout, max(rows, 1))
-    decode = "cuda", lambda: cuda_path.decode_obstacle(*problem)
-    hopper = (
-        "hopper",
-        lambda: "the Hopper kernel takes no float8 input" if in_float8 else cuda_path.hopper_obstacle(*problem),
-    )
-    path = _route(tensors, *((decode, hopper) if rows <= tiling.FEW_ROWS else (hopper, decode)))
+    in_float8 = settings[3] and rows > tiling.FLOAT8_ROWS
+    path = route_linear(x, weight, bias, layout, rows, in_float8)
     if path == "torch" or not rows:
         return lambda *tensors: _linear_in_pytorch(*tensors, *settings)
     if x.data_ptr() % VECTOR_BYTES or not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
@@ -95,7 +81,7 @@ def _prepare_dequantize(codes: Tensor, scale: Tensor, shift: Tensor | None, *set
     weight, dtype = Encoded._make(_contiguous((codes, scale, shift))), getattr(torch, dtype)
     checks.weight(*weight, format, channels, depth)
     layout = Layout.of(weight, format, channels, depth)
-    if _route([*weight, scale.new_empty(0, dtype=dtype)]) == "torch":
+    if route([*weight, scale.new_empty(0, dtype=dtype)]) == "torch":
         return lambda *weight: torch_path.whole(Encoded(*weight), layout, dtype)
     from ninjaless.quant import kernel_path
 
@@ -109,7 +95,7 @@ def _compute_dequantize(*arguments: Any) -> Tensor:
 
 def _compute_input_gradient(out_grad: Tensor, *arguments: Any) -> Tensor:
     weight = Encoded(*arguments[:3])
-    if _route([out_grad, *weight]) == "torch":
+    if route([out_grad, *weight]) == "torch":
         return torch_path.input_gradient(out_grad, weight, Layout.of(weight, *arguments[3:])).contiguous()
     return (out_grad @ _compute_dequantize(*arguments, out_grad.dtype)).contiguous()
 
