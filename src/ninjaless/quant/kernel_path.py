@@ -45,7 +45,7 @@ def _prepare_fused(x: Tensor, weight: Encoded, bias: Tensor | None, layout: Layo
     tiles = tiling.fused_tiles(gpu_for(x.device), layout, rows, x.itemsize)
     shape = (*x.shape[:-1], layout.channels)
     sums_shape, sums_dtype = ((tiles.splits, *shape), torch.float32) if tiles.splits > 1 else (shape, x.dtype)
-    sums = x.new_empty(sums_shape, dtype=sums_dtype, device="meta")
+    sums = x.new_empty(sums_shape, dtype=sums_dtype)
     multiply = launches.fused_matmul.prepare((x, *weight, bias, sums), layout, rows, tiles)
     add = launches.add_splits.prepare((sums, x.new_empty(shape, device="meta"))) if tiles.splits > 1 else None
 

@@ -98,6 +98,7 @@ class Planned:
         call = type(tensors), tuple([None if tensor is None else facts_of(tensor) for tensor in tensors]), settings
         if rehearsal := _rehearsal.get():
             return lambda _: rehearsal[1].append(self._launch(rehearsal[0], *call))
+        assert not tensors[0].is_meta, "the first tensor names the device"
         try:
             return self._bound(tensors[0].device, *call)
         except Exception as error:
