@@ -54,8 +54,8 @@ def _quant(has_hopper):
 
 
 def _sparse(_):
-    for kind, stride in (("submanifold", 1), ("regular", 2)):
-        problem = voxels.Problem(kind, (7, 9, 11), (24, 40), {"kernel_size": 3, "stride": stride})
+    for kind, kernel, stride in (("submanifold", 3, 1), ("regular", 3, 2), ("regular", 2, 2)):
+        problem = voxels.Problem(kind, (7, 9, 11), (24, 40), {"kernel_size": kernel, "stride": stride})
         yield "triton", lambda problem=problem: problem.check(torch.float16, "cuda")
 
     def repeats():
@@ -72,7 +72,9 @@ KERNELS = {
         "small_windows"
     ),
     "quant": "decode hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul",
-    "sparse": "insert look_up arrange number_readers numbered_cells gather_matmul multiply_runs add_runs",
+    "sparse": (
+        "insert look_up arrange number_readers numbered_cells gather_matmul scatter_matmul multiply_runs add_runs"
+    ),
 }
 
 

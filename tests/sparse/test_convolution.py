@@ -105,8 +105,9 @@ def test_new_scans_do_not_exhaust_the_compiler():
             torch.testing.assert_close(model(x).features, compiled(x).features)
 
 
-def test_opcheck(device):
-    layer, x = sparse.Conv3d(4, 8, 3, 2).to(device), cloud(device)
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_opcheck(kernel, device):
+    layer, x = sparse.Conv3d(4, 8, kernel, 2).to(device), cloud(device)
     map = x.level.sites.map_to(layer(x).level.sites, layer._stencil)
     tensors = *map.table(False)[0], *map.table(True)[0], *map.pairs(False)
     weight = layer.weight.detach().flatten(0, 2).requires_grad_()

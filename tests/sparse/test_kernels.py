@@ -78,6 +78,17 @@ def test_interpreted(seed):
         )
 
 
+@kernel_devices
+@pytest.mark.parametrize(
+    ("kind", "kernel", "stride", "bias"),
+    [("inverse", 2, 2, False), ("inverse", 2, 3, True), ("regular", (1, 2, 3), 3, True), ("generative", 4, 4, True)],
+)
+def test_windows_that_do_not_overlap_are_scattered(kind, kernel, stride, bias, where):
+    settings = {"kernel_size": kernel, "stride": stride, "padding": 0, "bias": bias}
+    side = (3 if kind == "generative" else 7) * (1 if where == "cpu" else 3)
+    on_both_paths(lambda: Problem(kind, (side,) * 3, (40, 24), settings).check(torch.float16, where))
+
+
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_every_kernel_compiles(arch, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "unique", lambda numbers: numbers)  # a meta tensor has nothing to sort
@@ -99,12 +110,13 @@ def test_every_kernel_compiles(arch, monkeypatch):
             x, weight = empty(999, depth, dtype=dtype), empty(27, depth, channels, dtype=dtype)
             out = kernel_path.convolve(x, weight, weight[0, 0], table, False, False)
             kernel_path.convolve(out, weight, None, table, True, True)
+            kernel_path.convolve(out, weight, weight[0, :, 0], table._replace(onto=empty(2000, 0)), True, False)
             kernel_path.weight_gradient(x, out, pairs, torch.float32)
 
     launches = planned_launches(arch, layers)
-    assert len(launches) == 18
+    assert len(launches) == 21
     for launch in launches:
-        assert_fit_for(arch, launch, tensor_cores=launch.kernel.__name__ in ("gather_matmul", "multiply_runs"))
+        assert_fit_for(arch, launch, tensor_cores=launch.kernel.__name__.endswith(("matmul", "multiply_runs")))
 
 
 @pytest.mark.gpu

@@ -31,6 +31,13 @@ class Stencil(NamedTuple):
         """Whether reversing the taps reverses their direction."""
         return self.stride == (1, 1, 1) and all(axis == tuple(-o for o in reversed(axis)) for axis in self.offsets)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether two targets can read one cell."""
+        return any(
+            len({o % step for o in axis}) < len(axis) for axis, step in zip(self.offsets, self.stride, strict=True)
+        )
+
 
 @functools.lru_cache(maxsize=256)
 def _taps(offsets: tuple[tuple[int, ...], ...], x_is_fastest: bool) -> tuple[tuple[int, ...], ...]:

@@ -48,7 +48,7 @@ class HashTable(SortedTable):
     def arranged(self, found: Tensor, order: Tensor) -> Table:
         rows, taps = found.shape
         table = Table(order, found.new_empty((taps, rows)), found.new_empty(ceil_div(rows, BAND)))
-        _arrange(ceil_div(rows, BAND), (found, *table), (rows, taps))
+        _arrange(ceil_div(rows, BAND), (found, *table[:3]), (rows, taps))
         return table
 
     def readers(self, stencil: Stencil, box: Bounds) -> Tensor:

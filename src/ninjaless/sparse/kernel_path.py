@@ -22,10 +22,15 @@ _SUMMED = 128  # by one block
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table, transposed: bool, mirrored: bool) -> Tensor:
     taps, rows = table.neighbors.shape
     depth, channels = x.shape[1], weight.shape[1 if transposed else 2]
-    tiles, out = tiling.convolution_tiles(gpu_for(x.device), depth, channels, x.itemsize), x.new_empty((rows, channels))
+    tiles = tiling.convolution_tiles(gpu_for(x.device), depth, channels, x.itemsize)
+    out = x.new_empty((table.outputs, channels))
     tensors = x.contiguous(), weight.to(x.dtype).contiguous(), bias if bias is None else bias.contiguous(), out
     programs = ceil_div(rows, tiles.height) * ceil_div(channels, tiles.width)
-    _gather_matmul(programs, (*tensors, *table), (rows,), depth, channels, taps, mirrored, transposed, tiles)
+    if table.onto is None:
+        _gather_matmul(programs, (*tensors, *table[:3]), (rows,), depth, channels, taps, mirrored, transposed, tiles)
+    else:
+        out.zero_() if bias is None else out.copy_(bias)  # for rows that are nobody's neighbour
+        _scatter_matmul(programs * taps, (*tensors, *table[:2]), (rows,), depth, channels, taps, transposed, tiles)
     return out
 
 
@@ -73,6 +78,10 @@ def _plan_convolution(
     return (*sizes, *constants(transposed, *tiles[:3])), _options(tiles)
 
 
+def _plan_scatter(gpu: Gpu, depth: int, channels: int, taps: int, transposed: bool, tiles: tiling.Tiles) -> Plan:
+    return (fixed_size(depth), fixed_size(channels), taps, *constants(transposed, *tiles[:3])), _options(tiles)
+
+
 def _plan_runs(gpu: Gpu, depth: int, channels: int, taps: int, tiles: tiling.Tiles) -> Plan:
     return (fixed_size(depth), fixed_size(channels), taps, *constants(_tap_vector(taps), *tiles[:3])), _options(tiles)
 
@@ -82,5 +91,6 @@ def _plan_sums(gpu: Gpu, size: int, taps: int) -> Plan:
 
 
 _gather_matmul = Resizable(convolution.gather_matmul, _plan_convolution)
+_scatter_matmul = Resizable(convolution.scatter_matmul, _plan_scatter)
 _multiply_runs = Resizable(gradient.multiply_runs, _plan_runs)
 _add_runs = Resizable(gradient.add_runs, _plan_sums)

@@ -165,14 +165,19 @@ class KernelMap:
         self._cache: dict[Any, Any] = {}
 
     def table(self, backwards: bool) -> tuple[Table, bool]:
-        """By target, or by source if `backwards`; and whether its taps are in reverse."""
-        divides = backwards and not self.is_symmetric
-        return remembered(self._cache, divides, functools.partial(self._built, divides)), backwards and not divides
+        """To the targets, or to the sources if `backwards`; and whether its taps are in reverse."""
+        if backwards and self.is_symmetric:
+            return self.table(False)[0], True
+        return remembered(self._cache, backwards, functools.partial(self._built, backwards)), False
 
     def pairs(self, backwards: bool) -> Pairs:
         sources, targets, starts = remembered(self._cache, "pairs", lambda: Pairs.of(self.table(False)[0]))
         return Pairs(targets, sources, starts) if backwards else Pairs(sources, targets, starts)
 
-    def _built(self, divides: bool) -> Table:
-        read, readers = (self.target, self.source) if divides else (self.source, self.target)
-        return read.table_for(readers.coordinates, self.stencil, divides)
+    def _built(self, backwards: bool) -> Table:
+        if backwards and not self.stencil.overlaps:
+            return self.table(False)[0]._replace(
+                onto=self.source.coordinates.new_empty((len(self.source.coordinates), 0))
+            )
+        read, readers = (self.target, self.source) if backwards else (self.source, self.target)
+        return read.table_for(readers.coordinates, self.stencil, backwards)

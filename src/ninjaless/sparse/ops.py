@@ -16,7 +16,7 @@ from ninjaless.sparse.maps import KernelMap
 from ninjaless.sparse.routing import kernels_for
 from ninjaless.sparse.tables import Pairs, Table
 
-_NOTHING = None, None, None
+_NO_TABLE, _NO_PAIRS = (None,) * len(Table._fields), (None,) * len(Pairs._fields)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, transposed: bool = False) -> Tensor:
@@ -35,8 +35,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, tra
         out = torch_path.convolve(x, weight.flip(0) if mirrored else weight, bias, table)
     else:
         is_recorded = torch.is_grad_enabled()
-        reverse, reverse_mirrored = map.table(not transposed) if is_recorded and x.requires_grad else (_NOTHING, False)
-        pairs = map.pairs(transposed) if is_recorded and weight.requires_grad else _NOTHING
+        reverse, reverse_mirrored = map.table(not transposed) if is_recorded and x.requires_grad else (_NO_TABLE, False)
+        pairs = map.pairs(transposed) if is_recorded and weight.requires_grad else _NO_PAIRS
         arguments: Any = x, weight, bias, *table, *reverse, *pairs, False, mirrored, reverse_mirrored
         if not needs_no_dispatcher(arguments[:3]):
             out = _convolve(*arguments)
@@ -65,7 +65,7 @@ def check(x: Tensor, weight: Tensor, bias: Tensor | None, taps: int, rows: Tenso
 
 
 def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    table, (swapped, mirrored, _) = Table(*rest[:3]), rest[9:]
+    table, (swapped, mirrored, _) = Table(*rest[:4]), rest[-3:]
     if kernels := kernels_for(x.device, x.dtype):
         return kernels.convolve(
             x, weight, bias if bias is None or bias.itemsize < 8 else bias.float(), table, swapped, mirrored
@@ -81,25 +81,25 @@ def _compute_weight_gradient(x: Tensor, out_grad: Tensor, *rest: Any) -> Tensor:
 
 def _save(ctx: Any, arguments: Sequence[Any], _: Tensor) -> None:
     x, weight = arguments[:2]
-    ctx.save_for_backward(x if weight.requires_grad else None, weight, *arguments[3:12])
-    ctx.flags = arguments[12:]
+    ctx.save_for_backward(x if weight.requires_grad else None, weight, *arguments[3:-3])
+    ctx.flags = arguments[-3:]
 
 
 def _gradients(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, *map = ctx.saved_tensors
-    table, reverse, pairs, (swapped, mirrored, reverse_mirrored) = map[:3], map[3:6], map[6:], ctx.flags
+    table, reverse, pairs, (swapped, mirrored, reverse_mirrored) = map[:4], map[4:8], map[8:], ctx.flags
     if torch.is_grad_enabled():
         raise RuntimeError("sparse convolution has no double backward through autograd; use torch.func for that")
     is_direct = needs_no_dispatcher((out_grad, x, weight))
     x_grad = weight_grad = bias_grad = None
     if ctx.needs_input_grad[0]:
-        arguments: Any = out_grad, weight, None, *reverse, *table, *_NOTHING, not swapped, reverse_mirrored, mirrored
+        arguments: Any = out_grad, weight, None, *reverse, *table, *_NO_PAIRS, not swapped, reverse_mirrored, mirrored
         x_grad = (_compute if is_direct else _convolve)(*arguments)
     if ctx.needs_input_grad[1]:
         weight_grad = (_compute_weight_gradient if is_direct else _weight_gradient)(x, out_grad, *pairs, weight.dtype)
     if ctx.needs_input_grad[2]:
         bias_grad = out_grad.sum(0, dtype=torch.promote_types(out_grad.dtype, torch.float32))
-    return x_grad, weight_grad, bias_grad, *[None] * 12
+    return x_grad, weight_grad, bias_grad, *[None] * (len(map) + len(ctx.flags))
 
 
 def _listed(kind: str, fields: Sequence[str], prefix: str = "") -> str:
@@ -107,11 +107,11 @@ def _listed(kind: str, fields: Sequence[str], prefix: str = "") -> str:
 
 
 _convolve = define(
-    f"sparse_convolution(Tensor x, Tensor weight, Tensor? bias, {_listed('Tensor', Table._fields)}, "
+    f"sparse_convolution(Tensor x, Tensor weight, Tensor? bias, {_listed('Tensor?', Table._fields)}, "
     f"{_listed('Tensor?', Table._fields, 'reverse_')}, {_listed('Tensor?', Pairs._fields)}, "
     "bool swapped, bool mirrored, bool reverse_mirrored) -> Tensor",
     _compute,
-    lambda x, weight, bias, order, *rest: x.new_empty((order.shape[0], weight.shape[1 if rest[-3] else 2])),
+    lambda x, weight, bias, *rest: x.new_empty((Table(*rest[:4]).outputs, weight.shape[1 if rest[-3] else 2])),
 )
 _weight_gradient = define(
     f"sparse_weight_gradient(Tensor x, Tensor grad, {_listed('Tensor', Pairs._fields)}, ScalarType dtype) -> Tensor",

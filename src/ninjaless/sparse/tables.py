@@ -16,11 +16,19 @@ BAND = 32  # places that share a mask
 
 
 class Table(NamedTuple):
-    """The neighbours of each output row, with rows that lack the same taps in adjacent places."""
+    """The neighbours of each output row, with rows that lack the same taps in adjacent places.
+
+    If no input row is a neighbour twice, the table serves the way back too: each row is scattered to its neighbours.
+    """
 
     order: Tensor  # [rows] int64: the output row at each place
     neighbors: Tensor  # [taps, rows] int32: an input row or -1, by place
     masks: Tensor  # [bands] int32: a bit for each tap, or run of taps, that any of the band's rows uses
+    onto: Tensor | None = None  # [neighbours' rows, 0], on the way back: a count that torch.compile can follow
+
+    @property
+    def outputs(self) -> int:
+        return (self.order if self.onto is None else self.onto).shape[0]
 
 
 class Pairs(NamedTuple):

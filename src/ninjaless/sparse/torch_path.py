@@ -13,10 +13,12 @@ from ninjaless.sparse.tables import Pairs, Table
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table) -> Tensor:
     precise = torch.promote_types(x.dtype, torch.float32)
     with torch.autocast(x.device.type, enabled=False):
-        out = x.new_zeros((len(table.order), weight.shape[2]), dtype=precise)
+        out = x.new_zeros((table.outputs, weight.shape[2]), dtype=precise)
         for matrix, neighbors in zip(weight.to(x.dtype).to(precise), table.neighbors, strict=True):
             (places,) = (neighbors >= 0).nonzero(as_tuple=True)
-            out.index_add_(0, table.order[places], x.index_select(0, neighbors[places]).to(precise) @ matrix)
+            ends = neighbors[places], table.order[places]
+            read, written = ends if table.onto is None else ends[::-1]
+            out.index_add_(0, written, x.index_select(0, read).to(precise) @ matrix)
         return (out if bias is None else out + bias).to(x.dtype)
 
 

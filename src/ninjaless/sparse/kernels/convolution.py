@@ -1,4 +1,4 @@
-"""An implicit GEMM: each block gathers its rows' neighbours straight into the tensor cores, and writes once."""
+"""Implicit GEMMs: each block gathers rows straight into the tensor cores, and each output is written once."""
 
 import triton
 import triton.language as tl
@@ -10,6 +10,36 @@ from ninjaless.sparse.kernels.tabulating import BAND
 def lowest_bit(mask: tl.tensor) -> tl.tensor:
     """Read from a float's exponent."""
     return ((mask & -mask).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def _load_rows(x: tl.tensor, row: tl.tensor, wanted: tl.tensor, inner: tl.tensor, depth: tl.tensor) -> tl.tensor:
+    places = x + row.to(tl.int64)[:, None] * depth + inner[None, :]
+    return tl.load(places, wanted[:, None] & (inner < depth)[None, :], other=0.0)
+
+
+@triton.jit
+def _entries(
+    inner: tl.tensor, channel: tl.tensor, depth: tl.tensor, channels: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """Of one tap's matrix."""
+    return inner[:, None] + channel[None, :] * depth if TRANSPOSED else inner[:, None] * channels + channel[None, :]
+
+
+@triton.jit
+def _store_rows(
+    out: tl.tensor,
+    row: tl.tensor,
+    wanted: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    sums: tl.tensor,
+    bias: tl.tensor,
+) -> None:
+    if bias is not None:
+        sums += tl.load(bias + channel, channel < channels).to(tl.float32)[None, :]
+    places = out + row.to(tl.int64)[:, None] * channels + channel[None, :]
+    tl.store(places, sums, wanted[:, None] & (channel < channels)[None, :])
 
 
 @triton.jit
@@ -54,14 +84,9 @@ def gather_matmul(
         tap = lowest_bit(live) * taps_per_bit + member
         neighbor = tl.load(neighbors + tap.to(tl.int64) * rows + place, exists & (tap < taps), other=-1)
         inner = tl.multiple_of(k, STEP) + ahead
-        gathered = x + neighbor.to(tl.int64)[:, None] * depth + inner[None, :]
-        features = tl.load(gathered, (neighbor >= 0)[:, None] & (inner < depth)[None, :], other=0.0)
-
+        features = _load_rows(x, neighbor, neighbor >= 0, inner, depth)
         matrix = weight + tl.where(is_mirrored != 0, taps - 1 - tap, tap).to(tl.int64) * depth * channels
-        if TRANSPOSED:
-            matrix += inner[:, None] + channel[None, :] * depth
-        else:
-            matrix += inner[:, None] * channels + channel[None, :]
+        matrix += _entries(inner, channel, depth, channels, TRANSPOSED)
         weights = tl.load(matrix, ((inner < depth) & (tap < taps))[:, None] & (channel < channels)[None, :], other=0.0)
         sums = tl.dot(features, weights, sums, input_precision="tf32x3")
 
@@ -71,7 +96,38 @@ def gather_matmul(
         member = tl.where(ends_bit, 0, member + ends_tap.to(tl.int32))
         live = tl.where(ends_bit, live & (live - 1), live)
 
-    if bias is not None:
-        sums += tl.load(bias + channel, channel < channels).to(tl.float32)[None, :]
-    row = tl.load(order + place, exists)
-    tl.store(out + row[:, None] * channels + channel[None, :], sums, exists[:, None] & (channel < channels)[None, :])
+    _store_rows(out, tl.load(order + place, exists), exists, channel, channels, sums, bias)
+
+
+@triton.jit
+def scatter_matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    neighbors: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    channels: tl.tensor,
+    taps: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """out[neighbors[t, p]] = bias + x[order[p]] @ weight[t], where no row is a neighbour twice. A block takes a tap."""
+    channel_blocks = tl.cdiv(channels, CHANNELS)
+    channel = tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)
+    tap = (tl.program_id(0) // channel_blocks % taps).to(tl.int64)
+    place = tl.program_id(0) // channel_blocks // taps * ROWS + tl.arange(0, ROWS)
+    neighbor = tl.load(neighbors + tap * rows + place, place < rows, other=-1)
+    if tl.max(neighbor) >= 0:
+        row = tl.load(order + place, neighbor >= 0, other=0)
+        sums = tl.zeros((ROWS, CHANNELS), tl.float32)
+        for k in range(0, depth, STEP):
+            inner = k + tl.arange(0, STEP)
+            matrix = weight + tap * depth * channels + _entries(inner, channel, depth, channels, TRANSPOSED)
+            weights = tl.load(matrix, (inner < depth)[:, None] & (channel < channels)[None, :], other=0.0)
+            sums = tl.dot(_load_rows(x, row, neighbor >= 0, inner, depth), weights, sums, input_precision="tf32x3")
+        _store_rows(out, neighbor, neighbor >= 0, channel, channels, sums, bias)
