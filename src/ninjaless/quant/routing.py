@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ninjaless.quant import cuda_path, tiling
+from ninjaless.quant import cuda_path
 from ninjaless.quant.formats import Encoded, Layout
 from ninjaless.runtime import device, paths
 
@@ -25,4 +25,4 @@ def route_linear(x: Tensor, weight: Encoded, bias: Tensor | None, layout: Layout
     problem = x, weight, layout, max(rows, 1)
     decode = "cuda", lambda: cuda_path.decode_obstacle(*problem)
     hopper = "hopper", lambda: cuda_path.hopper_obstacle(*problem, in_float8)
-    return route((x, *weight, bias), *((decode, hopper) if rows <= tiling.FEW_ROWS else (hopper, decode)))
+    return route((x, *weight, bias), decode, hopper)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ninjaless.quant.formats import Layout
 from ninjaless.runtime.arguments import ceil_div, power_of_two_above
 from ninjaless.runtime.device import Gpu
 
-FEW_ROWS = 16  # up to these, the decode kernel beats the Hopper kernel
 DECODE_ROWS = 32  # the most that the decode kernel takes
-HOPPER_ROWS = 512  # and the Hopper kernel
+HOPPER_ROWS = 1024  # and the Hopper kernel
 FUSED_ROWS = 256  # beyond these, dequantizing once beats decoding for each block of rows
 FLOAT8_ROWS = 128  # up to these, reading the weights takes the time, and rounding the input would gain nothing
 OLDEST_FLOAT8_ARCH = 89
 _DECODE_WARPS = 16  # on one processor, at 128 registers a thread
 _MOST_HELD_SCALES = 32  # by one thread of the decode kernel
+_HOPPER_HEIGHTS = {64: (4, 8), 128: (3, 6), 256: (2, 4)}  # the warpgroups that registers allow, and the input stages
 
 
 class DecodeTiles(NamedTuple):
@@ -25,7 +27,7 @@ class DecodeTiles(NamedTuple):
     warps: int
     stages: int
     resident_blocks: int
-    prefetched: int = 2048  # bytes of each row of codes
+    prefetched: int = 512  # bytes of each row of codes
 
     def channels(self, layout: Layout) -> int:
         return 8 * self.strips * layout.format.planes
@@ -49,7 +51,10 @@ def decode_tiles(gpu: Gpu, layout: Layout, rows: int) -> DecodeTiles | None:
         blocks = ceil_div(layout.plane_channels, 8 * strips)
         in_one_wave = [warps for warps in (16, 8) if blocks * warps <= _DECODE_WARPS * gpu.processors]
         for warps in (*in_one_wave, 4, 8, 16):
-            tiles = DecodeTiles(row_tiles, strips, warps, 2 if row_tiles <= 2 else 1, _DECODE_WARPS // warps)
+            # A thread with few channels needs more steps in flight, if they divide the depth into several rounds.
+            rounds, rest = divmod(layout.depth, 4 * 64 * warps)
+            stages = 4 if (row_tiles, channels, rest) == (1, 16, 0) and rounds > 1 else 2 if row_tiles <= 2 else 1
+            tiles = DecodeTiles(row_tiles, strips, warps, stages, _DECODE_WARPS // warps)
             if (
                 tiles.scales(layout) <= _MOST_HELD_SCALES * 32 * warps
                 and tiles.shared_memory(layout) <= gpu.shared_memory
@@ -77,10 +82,27 @@ class HopperTiles(NamedTuple):
 
 
 def hopper_tiles(gpu: Gpu, layout: Layout, rows: int) -> HopperTiles:
-    height = ceil_div(rows, 64 * ceil_div(rows, 256)) * 64
-    tiles = HopperTiles(height, 2, 1, min(1280 // height, 8), 4)
-    splits = min(max(gpu.processors // tiles.blocks(layout, rows), 1), 4, ceil_div(layout.depth, 512))
-    return tiles._replace(splits=splits)
+    """The quickest for the next power of two of rows, so that few row counts compile a kernel."""
+    rows = max(power_of_two_above(rows), 64)
+    return min(_hopper_choices(layout, rows), key=lambda tiles: _microseconds(gpu, layout, rows, tiles))
+
+
+def _hopper_choices(layout: Layout, rows: int) -> Iterator[HopperTiles]:
+    for height, (most_warpgroups, input_stages) in _HOPPER_HEIGHTS.items():
+        for warpgroups, splits in itertools.product(range(1, most_warpgroups + 1), (1, 2, 3, 4, 6, 8)):
+            if height <= rows and splits <= ceil_div(layout.depth, 256):
+                code_stages = 4 if layout.format.bits == 8 and warpgroups > 2 else 6
+                yield HopperTiles(height, warpgroups, splits, input_stages, code_stages)
+
+
+def _microseconds(gpu: Gpu, layout: Layout, rows: int, tiles: HopperTiles) -> float:
+    """As fitted on an H100, to within 7%. One warpgroup alone cannot hide its own waits."""
+    processors = gpu.processors * (0.85 if tiles.splits > 2 else 1)  # larger clusters leave some out
+    waves = math.ceil(tiles.blocks(layout, rows) / processors)
+    per_warpgroup = 0.17 + 0.11 * tiles.rows / 64
+    step = max(per_warpgroup * tiles.warpgroups, per_warpgroup + 0.29)
+    ends = 4.1 + (0.41 * tiles.rows / 64 + 0.1 * (tiles.splits - 1)) * tiles.warpgroups
+    return float(waves * (ceil_div(layout.depth, 128 * tiles.splits) * step + ends))
 
 
 class FusedTiles(NamedTuple):

@@ -38,7 +38,6 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
   };
 
   // The kernel before this one may still be running. Its tail leaves the memory bus idle, so start on the weights.
-  let_next_kernel_start();
   if (PREFETCHED && threadIdx.x < 8 * STRIPS && byte_row(0, threadIdx.x) < plane_channels)
     prefetch(codes + size_t(byte_row(0, threadIdx.x)) * DEPTH, min(PREFETCHED, DEPTH));
   wait_for_previous_kernel();
@@ -124,6 +123,7 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) codes_at[strip] += kRound;
   }
+  let_next_kernel_start();  // any sooner, and its blocks would crowd onto the processors that have room
 #pragma unroll
   for (int s = 0; s < STAGES; ++s)
     if (DEPTH % kRound == 0 || k - 16 * quarter + kStep * s < DEPTH) accumulate(stages[s], kStep * s);
