@@ -135,10 +135,10 @@ def neighborhood_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16,
     return Problem("neighborhood_attention", tensors, settings | {"scale": _scale(rng, for_hopper)})
 
 
-def small_window_problem(seed, dtype, device="cpu", longest=40):
+def small_window_problem(seed, dtype, device="cpu", longest=40, dims=(16, 32, 32, 48, 64, 64)):
     """One that the CUDA C++ kernel takes."""
     rng = random.Random(seed)
-    dim = rng.choice([16, 32, 32, 48, 64, 64])
+    dim = rng.choice(dims)
     kernel = [rng.choice([1, 2, 3, 5, 7, 7, 7] + [8, 9, 11] * (dim <= 32)) for _ in range(2)]
     dilation = [rng.choice([1, 1, 2, 3]) for _ in range(2)]
     lengths = [

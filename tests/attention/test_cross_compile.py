@@ -12,11 +12,11 @@ pytest.importorskip("triton")
 
 import triton
 
-from ninjaless.attention import kernel_path, kernels, launches
+from ninjaless.attention import cuda_path, kernel_path, kernels, launches, strips
 from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
 from ninjaless.attention.problem import Inputs, Outcome
 from ninjaless.runtime.device import KNOWN_GPUS, OLDEST_GLUON, triton_release
-from tests.compiling import assert_fit_for, planned_launches
+from tests.compiling import assert_fit_for, assert_loadable_on, planned_launches
 
 HUNYUAN = SlidingTiles((30, 48, 80), (6, 8, 8), ((3, 3, 3), (5, 6, 1)), text_length=256)
 IMAGE = Neighborhood((Axis(56, 7), Axis(56, 7)))
@@ -91,6 +91,24 @@ def test_unfused_kernels(dtype, dim, arch):
 
     for launch in planned_launches(arch, step):
         assert_fit_for(arch, launch)
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize(
+    ("axis", "dim", "bias"), [(Axis(56, 3, dilation=2), 16, True), (Axis(56, 7), 32, True), (Axis(128, 7), 128, False)]
+)
+def test_small_window_kernel(axis, dim, bias, arch, needs_nvrtc):
+    pattern = Neighborhood((axis, axis))
+    inputs = meta_inputs(pattern, torch.bfloat16, dim, bias=bias)
+    results = torch.empty_like(inputs.query), inputs.query[..., 0].float()
+    if strips.strip_tiles(KNOWN_GPUS[arch], pattern, dim) is None:
+        assert dim > 16
+        assert not KNOWN_GPUS[arch].is_roomy
+        pytest.skip("with little shared memory, the portable kernel takes this")
+    (launch,) = planned_launches(
+        arch, lambda: cuda_path.prepare_forward(pattern, inputs, 0.1, *results)((*inputs, *results))
+    )
+    assert_loadable_on(arch, launch)
 
 
 @needs_gluon

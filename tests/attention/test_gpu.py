@@ -47,10 +47,18 @@ def test_hopper_kernels(kind, seed):
         kind(seed, HALVES[seed % 2], "cuda", tokens=4000, for_hopper=True).check()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.usefixtures("hopper")  # cards with less shared memory leave some of these to the portable kernel
+@pytest.mark.parametrize("seed", range(34))
 def test_small_window_kernel(seed):
+    dims = {"dims": (128,)} if seed >= 30 else {}
     with ninjaless.force_path("cuda"):
-        small_window_problem(seed, HALVES[seed % 2], "cuda").check(gradients=seed < 6)
+        small_window_problem(seed, HALVES[seed % 2], "cuda", **dims).check(gradients=seed < 6)
+
+
+@pytest.mark.parametrize(("dim", "dilation"), [(32, 1), (96, 1), (192, 1), (256, 1), (128, 2)])
+def test_large_windows_on_the_portable_kernels(dim, dilation):
+    settings = WINDOW | {"dilation": (1, dilation)}
+    Problem("neighborhood_attention", dict(zip("qkv", randn(3, 1, 37, 50, 2, dim), strict=True)), settings).check()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -68,7 +68,7 @@ def attention_problem(variant, rng, device):
         return attention.Problem(template.op, tensors | changes, settings).results(function, gradients=False)["out"]
 
     name = rng.choice("qkv")
-    tensor, index = spoiled(tensors[name], rng, (math.nan,) if name == "k" else (math.nan, math.inf))
+    tensor, index = spoiled(tensors[name], rng, (math.nan, math.inf)[: 1 + (name == "v")])  # -inf is a fine score
     marks = {each: torch.zeros_like(given, dtype=torch.float64) for each, given in tensors.items()}
     if name == "q":
         must = torch.zeros_like(out(problem.ours), dtype=torch.bool)

@@ -22,7 +22,7 @@ def test_every_kernel_is_clean(tool, family):
     command = [sanitizer, *options, *ours, sys.executable, "-m", every_kernel.__name__, family]
     settings = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     result = subprocess.run(command, env=settings, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr.split("frame #")[0]
     assert "SUMMARY: 0 " in result.stdout
 
 

@@ -45,7 +45,10 @@ def prepare_backward(
     sample = gather(inputs, outcome, grads, device="meta")
     steps = [launches.query_gradient.prepare(sample, pattern, scale, path)]
     if grads[1] is not None:
-        steps.append(launches.key_gradients.prepare(sample, pattern, scale, path))
+        gpu, sizes = gpu_for(inputs.query.device), widths(inputs.key, inputs.value)
+        at_once = path == "hopper" or tiling.holds_both_key_gradients(gpu, pattern, sizes, sample.is_plain)
+        passes = [sample] if at_once else [sample._replace(value_grad=None), sample._replace(key_grad=None)]
+        steps += [launches.key_gradients.prepare(each, pattern, scale, path) for each in passes]
 
     def run(inputs: Inputs, outcome: Outcome, grads: Sequence[Any]) -> None:
         buffers = gather(inputs, outcome, grads)

@@ -29,11 +29,10 @@ class _Arguments:
     def __init__(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scale: float, path: str, job: Job) -> None:
         self._buffers, self._hopper, self._inverse = buffers, path == "hopper", job is Job.KEY_GRADIENTS
         sizes = widths(buffers.key, buffers.value)
-        plain = buffers.bias is None and buffers.additional_keys is None
         if self._hopper:
             self.tile = tiling.hopper_tile(pattern, job)
         else:
-            self.tile = tiling.portable_tile(gpu, pattern, sizes, job, plain)
+            self.tile = tiling.portable_tile(gpu, pattern, sizes, job, buffers.is_plain)
         self.walk = walks.walk(pattern, self.tile, buffers.query, inverse=self._inverse)
         self.address = Addressing(*buffers)
         self.bias = self.address.bias(buffers.bias)
@@ -69,7 +68,10 @@ class _Arguments:
 
     @property
     def key_grads(self) -> Keys:
-        return Keys(self.address.rows(self._buffers.key_grad), self.address.rows(self._buffers.value_grad))
+        """One that this launch leaves to another has only its width."""
+        buffers, rows = self._buffers, self.address.rows
+        pairs = (buffers.key_grad, buffers.key), (buffers.value_grad, buffers.value)
+        return Keys(*(rows(grad) if grad else rows(tensor)._replace(data=None) for grad, tensor in pairs))
 
     def launch(self, module: str, kernel: str, *arguments: Any) -> Launch:
         options = _options(self.tile)

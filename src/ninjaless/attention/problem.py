@@ -43,3 +43,7 @@ class Buffers(NamedTuple):
     key_grad: Any = None  # one for each query head, of the window's keys or of the additional ones
     value_grad: Any = None
     bias_tiles: Any = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.bias is None and self.additional_keys is None

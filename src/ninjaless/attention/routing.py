@@ -25,7 +25,7 @@ def route(pattern: Pattern, inputs: Inputs, scale: float, *, forward: bool) -> s
     portable = portable_obstacle(pattern, inputs.query)
     hopper = portable or device.hopper_obstacle(inputs.query.device) or _hopper_obstacle(pattern, inputs, scale)
     order = {"hopper": hopper, "triton": portable} if _is_large(pattern) else {"triton": portable, "hopper": hopper}
-    if forward and (not _is_large(pattern) or forced() == "cuda"):
+    if forward and (_suits_strips(pattern) or forced() == "cuda"):
         order = {"cuda": device.own_cuda_obstacle(inputs.query.device) or cuda_path.obstacle(pattern, inputs), **order}
     return choose_path(order, on_gpu=inputs.query.device.type != "cpu")
 
@@ -33,6 +33,11 @@ def route(pattern: Pattern, inputs: Inputs, scale: float, *, forward: bool) -> s
 def _is_large(pattern: Pattern) -> bool:
     small_tiles = isinstance(pattern, SlidingTiles) and math.prod(pattern.tile) < _SMALLEST_HOPPER_TILE
     return pattern.volume >= SMALL_WINDOW and not small_tiles
+
+
+def _suits_strips(pattern: Pattern) -> bool:
+    """A dilation group as narrow as half a strip is quicker on the portable kernel."""
+    return isinstance(pattern, Neighborhood) and not _is_large(pattern) and pattern.axes[-1].group_size() > 8
 
 
 def portable_obstacle(pattern: Pattern, query: Tensor) -> str | None:

@@ -46,19 +46,19 @@ def _keys_of_warp(pattern: Neighborhood, queries_y: int) -> int:
 
 def strip_tiles(gpu: Gpu, pattern: Neighborhood, dim: int) -> StripTiles | None:
     """None if a warp's scores do not fit its registers, or too few warps fit on a processor to hide their waits."""
-    ys, xs = pattern.axes
+    ys = pattern.axes[0]
     queries_y = min((4, 2, 8), key=lambda rows: _keys_of_warp(pattern, rows))
     registers = (_keys_of_warp(pattern, queries_y) + dim) // 2 + _SPARE_REGISTERS
     if registers > _MOST_REGISTERS:
         return None
-    for columns in (16, 8) if xs.group_size() > 8 else (8,):
+    for columns in (16, 8):
         warps_x = columns * queries_y // 16
-        warps_y = max(4 // warps_x, 1)
+        warps_y = 1 if dim <= 32 and columns == 16 else max(4 // warps_x, 1)
         least_rows = 2 * warps_y * queries_y + ys.kernel - 1
         tiles = StripTiles(queries_y, warps_y, warps_x, ceil_div(least_rows, 8) * 8, 1)
         by_memory = (gpu.shared_memory + 1024) // (tiles.shared_memory(pattern, dim) + 1024)
         resident = min(by_memory, 65536 // (32 * tiles.warps * registers), 4)
-        if resident * tiles.warps >= 8:
+        if resident * tiles.warps >= (8 if dim < 128 else 4):
             return tiles._replace(resident_blocks=resident)
     return None
 

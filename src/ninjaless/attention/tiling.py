@@ -15,6 +15,7 @@ from ninjaless.runtime.device import Gpu
 
 SMALL_WINDOW = 512  # keys; below it a block's time goes to loading and masking, not to products
 _SHORT_AXIS = 32
+_MOST_SUMS = 192  # in one thread's registers
 
 
 class Widths(NamedTuple):
@@ -70,12 +71,21 @@ _SMALL_WINDOWS: dict[Job, dict[int, Choices]] = {
     Job.REDUCTION: {128: {Tile(64, 32, 4, 2): 1}},
     Job.UNFUSED: {128: {Tile(16, 32, 1, 3): 1, Tile(64, 32, 4, 3): 0.7}},
 }
-_LARGE_WINDOWS: dict[Job, Choices] = {
-    Job.FORWARD: {Tile(128, 64, 8, 2, registers=128): 1, Tile(64, 64, 4, 3): 1.18, Tile(64, 32, 4, 2): 1.4},
-    Job.QUERY_GRADIENT: {Tile(128, 64, 8, 3): 1, Tile(64, 64, 4, 2): 1.15, Tile(64, 32, 4, 2): 1.4},
-    Job.KEY_GRADIENTS: {Tile(128, 64, 8, 3): 1, Tile(64, 32, 4, 2): 1.3},
-    Job.REDUCTION: {Tile(64, 32, 4, 2): 1},
-    Job.UNFUSED: {Tile(64, 32, 4, 3): 1},
+_LARGE_WINDOWS: dict[Job, dict[int, Choices]] = {
+    Job.FORWARD: {
+        32: {Tile(128, 64, 4, 3): 1, Tile(64, 64, 4, 3): 1.18, Tile(64, 32, 4, 2): 1.4},
+        128: {Tile(128, 64, 8, 2, registers=128): 1, Tile(64, 64, 4, 3): 1.18, Tile(64, 32, 4, 2): 1.4},
+    },
+    Job.QUERY_GRADIENT: {128: {Tile(128, 64, 8, 3): 1, Tile(64, 64, 4, 2): 1.15, Tile(64, 32, 4, 2): 1.4}},
+    Job.KEY_GRADIENTS: {128: {Tile(128, 64, 8, 3): 1, Tile(64, 32, 4, 2): 1.3}},
+    Job.REDUCTION: {128: {Tile(64, 32, 4, 2): 1}},
+    Job.UNFUSED: {128: {Tile(64, 32, 4, 3): 1}},
+}
+# Large windows and head dims over 128, in 16 bits. Only Hopper's tensor cores leave the registers to the sums.
+_WIDE_HEADS: dict[Job, Choices] = {
+    Job.FORWARD: {Tile(128, 64, 8, 2): 1, Tile(64, 32, 4, 2): 1.3},
+    Job.QUERY_GRADIENT: {Tile(128, 32, 8, 3): 1, Tile(64, 32, 4, 2): 1.6},
+    Job.KEY_GRADIENTS: {Tile(128, 32, 8, 2): 1, Tile(64, 32, 4, 2): 1.3},
 }
 _HOPPER: dict[Job, Choices] = {
     Job.FORWARD: {Tile(64, 128, 4, 2, parts=3): 1, Tile(64, 128, 4, 3, parts=2): 1.15},
@@ -94,16 +104,24 @@ def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths, job: Job, plain: b
     """`plain` says that there is neither a bias nor additional keys."""
     widest = max(widths.key, widths.value)
     choices: Choices
+    is_small, is_tuned = pattern.volume < SMALL_WINDOW, gpu.arch == 90 and plain
+    if widest > 128 and widths.itemsize == 2 and is_tuned and not is_small and job in _WIDE_HEADS:
+        return _cheapest(pattern, _WIDE_HEADS[job], job)
     if widths.itemsize == 4 or widest > 128:
         choices = {Tile(64, 32, 4, 2): 1, Tile(32, 32, 2, 2): 1.2} if job is Job.FORWARD else {Tile(32, 32, 4, 2): 1}
-    elif pattern.volume < SMALL_WINDOW:
-        choices = next(tiles for width, tiles in _SMALL_WINDOWS[job].items() if widest <= width)
     else:
-        choices = _LARGE_WINDOWS[job]
+        by_width = (_SMALL_WINDOWS if is_small else _LARGE_WINDOWS)[job]
+        choices = next(tiles for width, tiles in by_width.items() if widest <= width)
     fitting = {tile: cost for tile, cost in choices.items() if _shared_memory(tile, widths, job) <= gpu.shared_memory}
     tile = _cheapest(pattern, fitting, job) if fitting else _SMALLEST
     # A cap on registers lets more blocks share a processor. Other cards and longer kernels would spill under it.
-    return tile if gpu.arch == 90 and plain else tile._replace(registers=None)
+    return tile if is_tuned else tile._replace(registers=None)
+
+
+def holds_both_key_gradients(gpu: Gpu, pattern: Pattern, widths: Widths, plain: bool) -> bool:
+    """If not, dK and dV take a launch each: scoring twice costs less than sums that spill."""
+    tile = portable_tile(gpu, pattern, widths, Job.KEY_GRADIENTS, plain)
+    return tile.rows * (widths.key + widths.value) <= _MOST_SUMS * 32 * tile.warps
 
 
 def hopper_tile(pattern: Pattern, job: Job) -> Tile:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-_SAMPLE_MILLISECONDS = 200
+_SAMPLE_MILLISECONDS = 100
 _LONG_MILLISECONDS = 250  # one run of this length is its own average
 _LAUNCH_IS_NEGLIGIBLE = 5  # milliseconds
 _LARGEST_COPY = 2**33  # bytes; a longer one runs at the same rate

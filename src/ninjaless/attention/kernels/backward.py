@@ -124,6 +124,12 @@ def query_gradient(
 
 
 @triton.jit
+def _as_row(per_query: tl.tensor) -> tl.tensor:
+    """The gather hands these round through shared memory. Without it, each thread would load all that it needs."""
+    return tl.gather(per_query, tl.arange(0, per_query.shape[0]), 0)[None, :]
+
+
+@triton.jit
 def _gather_from_queries(
     totals: Keys,
     queries: Queries,
@@ -137,9 +143,9 @@ def _gather_from_queries(
 ) -> Keys:
     """Add a box of queries' share of dK and dV. Here a row is a key, so P and dS come out already transposed."""
     upstream = load(queries.upstream, batch, head, box)
-    weights = recompute_weights(scores, load_normalizer(queries.lse, batch, head, box)[None, :], scale)
+    weights = recompute_weights(scores, _as_row(load_normalizer(queries.lse, batch, head, box)), scale)
     value_total = product(weights, upstream, totals.value)
-    weight_grads = row_products(v, upstream) - load_delta(queries.delta, batch, head, box)[None, :]
+    weight_grads = row_products(v, upstream) - _as_row(load_delta(queries.delta, batch, head, box))
     return Keys(product(weights * weight_grads, q, totals.key), value_total)
 
 
@@ -170,8 +176,10 @@ def key_gradients(
         totals = _gather_from_queries(totals, queries, batch, head, box, q, v, scores, scale)
         cursor = advance(walk, block, cursor)
 
-    store(grads.key, batch, head, ours, totals.key * scale.whole)
-    store(grads.value, batch, head, ours, totals.value)
+    if grads.key.data is not None:  # the compiler drops all the work for one that is not stored
+        store(grads.key, batch, head, ours, totals.key * scale.whole)
+    if grads.value.data is not None:
+        store(grads.value, batch, head, ours, totals.value)
 
 
 @triton.jit
