@@ -12,7 +12,8 @@ test: lint
 	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m interpreted || [ $$? = 5 ]  # 5: no Triton
 
 test-gpu: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup -m gpu
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "gpu and not whole_gpu"
+	$(BIN)/pytest -q -m whole_gpu
 
 test-builds test-installs: $(VENV)/installed-dev
 	$(BIN)/pytest -q -m $(@:test-%=%)

@@ -171,7 +171,7 @@ def _assert_last_rows_match(function, inputs, keep, check):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.xdist_group("memory")
+@pytest.mark.whole_gpu
 def test_wide_values_past_2_to_the_31_elements():
     _needs_memory(70)
     (q, k), v = randn(2, 1, 1216, 1216, 4, 32, dtype=torch.float16), randn(1, 1216, 1216, 4, 384, dtype=torch.float16)
@@ -179,14 +179,14 @@ def test_wide_values_past_2_to_the_31_elements():
     _assert_last_rows_match(attend, (q, k, v), index[:, -160:], index[:, -32:])
 
 
-@pytest.mark.xdist_group("memory")
+@pytest.mark.whole_gpu
 def test_batches_past_2_to_the_31_elements(path):
     _needs_memory(70)
     q = randn(33, 256, 256, 8, 128)
     _assert_last_rows_match(functools.partial(neighborhood_attention, kernel_size=5), (q, q, q), index[-1:], index[-1:])
 
 
-@pytest.mark.xdist_group("memory")
+@pytest.mark.whole_gpu
 def test_scores_past_2_to_the_31_elements():
     _needs_memory(70)
     q, k = randn(2, 1, 16, 1664, 1664, 8, dtype=torch.float16)

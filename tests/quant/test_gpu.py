@@ -138,7 +138,7 @@ def test_misaligned_tensors(rows):
         assert_right(layer, x)
 
 
-@pytest.mark.xdist_group("large")
+@pytest.mark.whole_gpu
 def test_more_than_two_billion_weights():
     layer = layer_of(Problem("int8", 0, 2**18 + 64, 8192, bias=False), "meta").to_empty(device="cuda")
     layer.codes.random_(256)

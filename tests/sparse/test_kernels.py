@@ -144,7 +144,7 @@ def test_a_built_map_needs_no_sync_and_a_new_scan_no_kernel(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("memory")
+@pytest.mark.whole_gpu
 def test_more_than_2_to_the_31_elements():
     rows = 2**23 + 2
     cells = torch.zeros(rows, 4, dtype=torch.int32, device="cuda")

@@ -64,9 +64,9 @@ _SMALL_WINDOWS: dict[Job, dict[int, Choices]] = {
         128: {Tile(64, 32, 4, 2): 1},
     },
     Job.KEY_GRADIENTS: {
-        32: {Tile(32, 32, 1, 2): 1, Tile(64, 32, 4, 2): 1.1, Tile(16, 32, 1, 3): 1.5},
-        64: {Tile(64, 32, 4, 3): 1, Tile(16, 32, 1, 2): 1.4},
-        128: {Tile(64, 32, 4, 2): 1},
+        32: {Tile(32, 32, 1, 2): 1, Tile(64, 32, 4, 3): 0.9, Tile(16, 32, 1, 3): 1.5},
+        64: {Tile(64, 32, 4, 3): 1, Tile(16, 32, 1, 2): 2.3},
+        128: {Tile(64, 32, 4, 3): 1},
     },
     Job.REDUCTION: {128: {Tile(64, 32, 4, 2): 1}},
     Job.UNFUSED: {128: {Tile(16, 32, 1, 3): 1, Tile(64, 32, 4, 3): 0.7}},
@@ -77,7 +77,11 @@ _LARGE_WINDOWS: dict[Job, dict[int, Choices]] = {
         128: {Tile(128, 64, 8, 2, registers=128): 1, Tile(64, 64, 4, 3): 1.18, Tile(64, 32, 4, 2): 1.4},
     },
     Job.QUERY_GRADIENT: {128: {Tile(128, 64, 8, 3): 1, Tile(64, 64, 4, 2): 1.15, Tile(64, 32, 4, 2): 1.4}},
-    Job.KEY_GRADIENTS: {128: {Tile(128, 64, 8, 3): 1, Tile(64, 32, 4, 2): 1.3}},
+    Job.KEY_GRADIENTS: {
+        32: {Tile(128, 64, 4, 3): 1, Tile(64, 64, 4, 3): 1.15},
+        64: {Tile(64, 64, 4, 3): 1},
+        128: {Tile(128, 64, 8, 3): 1, Tile(64, 32, 4, 2): 1.3},
+    },
     Job.REDUCTION: {128: {Tile(64, 32, 4, 2): 1}},
     Job.UNFUSED: {128: {Tile(64, 32, 4, 3): 1}},
 }
@@ -85,7 +89,7 @@ _LARGE_WINDOWS: dict[Job, dict[int, Choices]] = {
 _WIDE_HEADS: dict[Job, Choices] = {
     Job.FORWARD: {Tile(128, 64, 8, 2): 1, Tile(64, 32, 4, 2): 1.3},
     Job.QUERY_GRADIENT: {Tile(128, 32, 8, 3): 1, Tile(64, 32, 4, 2): 1.6},
-    Job.KEY_GRADIENTS: {Tile(128, 32, 8, 2): 1, Tile(64, 32, 4, 2): 1.3},
+    Job.KEY_GRADIENTS: {Tile(128, 32, 8, 3): 1, Tile(64, 32, 4, 2): 1.4},
 }
 _HOPPER: dict[Job, Choices] = {
     Job.FORWARD: {Tile(64, 128, 4, 2, parts=3): 1, Tile(64, 128, 4, 3, parts=2): 1.15},
@@ -109,9 +113,11 @@ def portable_tile(gpu: Gpu, pattern: Pattern, widths: Widths, job: Job, plain: b
         return _cheapest(pattern, _WIDE_HEADS[job], job)
     if widths.itemsize == 4 or widest > 128:
         choices = {Tile(64, 32, 4, 2): 1, Tile(32, 32, 2, 2): 1.2} if job is Job.FORWARD else {Tile(32, 32, 4, 2): 1}
-    else:
+    elif is_small or is_tuned:
         by_width = (_SMALL_WINDOWS if is_small else _LARGE_WINDOWS)[job]
         choices = next(tiles for width, tiles in by_width.items() if widest <= width)
+    else:  # the tiles for narrow heads have no registers to spare
+        choices = _LARGE_WINDOWS[job][128]
     fitting = {tile: cost for tile, cost in choices.items() if _shared_memory(tile, widths, job) <= gpu.shared_memory}
     tile = _cheapest(pattern, fitting, job) if fitting else _SMALLEST
     # A cap on registers lets more blocks share a processor. Other cards and longer kernels would spill under it.

@@ -27,7 +27,6 @@ class DecodeTiles(NamedTuple):
     warps: int
     stages: int
     resident_blocks: int
-    prefetched: int = 512  # bytes of each row of codes
 
     def channels(self, layout: Layout) -> int:
         return 8 * self.strips * layout.format.planes

@@ -4,7 +4,7 @@
 // Weights go from memory to registers to the tensor cores, as the A operand of mma.m16n8k16; 8 rows of x are B.
 // A product may take its k in any order that A and B agree on, so a thread reads 16 adjacent bytes, as they are stored.
 //
-// Defined by the plan, beside what codes.cuh needs: ROW_TILES, STRIPS, WARPS, STAGES, RESIDENT_BLOCKS and PREFETCHED.
+// Defined by the plan, beside what codes.cuh needs: ROW_TILES, STRIPS, WARPS, STAGES and RESIDENT_BLOCKS.
 
 #include "codes.cuh"
 #include "memory.cuh"
@@ -14,6 +14,7 @@ constexpr int kOctets = STRIPS * kPlanes;  // sets of 8 channels: one for each p
 constexpr int kChannels = 8 * kOctets;
 constexpr int kStep = 64;                       // of the depth: 4 threads read 16 bytes each
 constexpr int kRound = kStep * STAGES * WARPS;  // what the block has in flight
+constexpr int kPrefetched = 512;                // bytes of each row of codes; more would delay the first loads
 static_assert(kOctets % 2 == 0 && kThreads % kChannels == 0 && GROUP % 16 == 0);
 
 // What a thread reads for one step.
@@ -38,8 +39,8 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
   };
 
   // The kernel before this one may still be running. Its tail leaves the memory bus idle, so start on the weights.
-  if (PREFETCHED && threadIdx.x < 8 * STRIPS && byte_row(0, threadIdx.x) < plane_channels)
-    prefetch(codes + size_t(byte_row(0, threadIdx.x)) * DEPTH, min(PREFETCHED, DEPTH));
+  if (threadIdx.x < 8 * STRIPS && byte_row(0, threadIdx.x) < plane_channels)
+    prefetch(codes + size_t(byte_row(0, threadIdx.x)) * DEPTH, min(kPrefetched, DEPTH));
   wait_for_previous_kernel();
 
   // This thread's place in the depth, which moves on by a round at a time.
