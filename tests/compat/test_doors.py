@@ -124,7 +124,7 @@ def test_run_reaches_torchrun_and_data_loader_workers(tmp_path):
 
 
 def test_transformers_dinat_learns(device):
-    if importlib.metadata.version("transformers") != "4.53.3":
+    if pytest.importorskip("transformers").__version__ != "4.53.3":
         pytest.skip("DiNAT is broken in later releases of transformers")
     result = run("natten==0.17.4", sys.executable, ROOT / "examples" / "dinat.py", "--device", device)
     assert result.returncode == 0, result.stderr

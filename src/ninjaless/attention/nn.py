@@ -66,7 +66,7 @@ class NeighborhoodAttention(nn.Module):
             nn.init.trunc_normal_(self.rpb, std=0.02)
 
     def forward(self, x: Tensor) -> Tensor:
-        checks.shaped("x", x, ["batch", *["tokens"] * self.rank, self.embed_dim], "with channels last")
+        checks.shaped("x", x, ["batch", *["tokens" for _ in self.kernel_size], self.embed_dim], "with channels last")
         return self.proj_drop(self.proj(self._mix(x, self.kernel_size, self.dilation)))
 
     def _mix(self, x: Tensor, kernel: Sequence[int], dilation: Sequence[int]) -> Tensor:

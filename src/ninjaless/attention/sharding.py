@@ -27,6 +27,7 @@ def on_shards(
     if not all(t is None or (isinstance(t, DTensor) and t.device_mesh == first.device_mesh) for t in tensors):
         raise ValueError("some inputs are DTensors and others are not, or are on another mesh; distribute all on one")
     mesh = first.device_mesh
+    place: Any = mesh.get_coordinate()
     head_counts = [t.shape[axis] for t, axis in zip(tensors, head_axes, strict=True) if t is not None]
     splits, parts, part = [], 1, 0
     for dim, placement in enumerate(first.placements):
@@ -34,7 +35,7 @@ def on_shards(
             splits.append(_BATCH)
         elif placement.is_shard() and math.gcd(*head_counts) % (parts * mesh.size(dim)) == 0:
             splits.append(_HEADS)  # from a shard of tokens, this is the all-to-all of sequence parallelism
-            parts, part = parts * mesh.size(dim), part * mesh.size(dim) + mesh.get_local_rank(dim)
+            parts, part = parts * mesh.size(dim), part * mesh.size(dim) + place[dim]
         else:
             splits.append(_NEITHER)
 

@@ -17,7 +17,7 @@ _DEFAULT_BLOCKS = {1: (256,), 2: (16, 16), 3: (8, 8, 4)}
 
 
 def three(extent: Any) -> tuple[Any, ...]:
-    sizes = tuple(extent) if isinstance(extent, tuple | list) else (extent,)
+    sizes = tuple(extent) if isinstance(extent, (tuple, list)) else (extent,)
     return sizes + (1,) * (3 - len(sizes))
 
 
@@ -55,7 +55,7 @@ class Launchable:
 
     def over(self, threads: Extent, block: Extent | None = None, shared_memory: int = 0) -> Callable[..., Any]:
         """Launch at least this many threads along x, y and z. Blocks are whole, so the kernel must check its index."""
-        rank = len(threads) if isinstance(threads, tuple | list) else 1
+        rank = len(threads) if isinstance(threads, (tuple, list)) else 1
         if rank not in _DEFAULT_BLOCKS:
             raise ArgumentError(f"threads is {threads!r}; give one to three ints")
         sides = three(_DEFAULT_BLOCKS[rank] if block is None else block)

@@ -54,7 +54,7 @@ def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., An
 
 
 def is_recorded(inputs: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+    return torch.is_grad_enabled() and True in [getattr(each, "requires_grad", False) for each in inputs]
 
 
 def must_decompose() -> bool:

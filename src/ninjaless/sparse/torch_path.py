@@ -16,7 +16,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table) -> Te
         out = x.new_zeros((table.outputs, weight.shape[2]), dtype=precise)
         for matrix, neighbors in zip(weight.to(x.dtype).to(precise), table.neighbors, strict=True):
             (places,) = (neighbors >= 0).nonzero(as_tuple=True)
-            ends = neighbors[places], table.order[places]
+            ends = neighbors[places].long(), table.order[places]
             read, written = ends if table.onto is None else ends[::-1]
             out.index_add_(0, written, x.index_select(0, read).to(precise) @ matrix)
         return (out if bias is None else out + bias).to(x.dtype)
