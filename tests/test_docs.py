@@ -1,9 +1,11 @@
+import json
 import re
 import runpy
 
 import pytest
 
 from tests.processes import ROOT
+from tools import publish_benchmarks
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -29,3 +31,11 @@ def test_links_lead_somewhere():
 def test_the_picture_is_the_geometrys():
     drawing = runpy.run_path(str(ROOT / "tools" / "draw_windows.py"))["drawing"]()
     assert (ROOT / "docs" / "windows.svg").read_text() == drawing
+
+
+def test_the_benchmarks_page_and_chart_are_those_of_the_figures():
+    published = publish_benchmarks.published()
+    assert {name: (ROOT / "docs" / name).read_text("utf-8") for name in published} == published
+    cases = [case["case"] for case in json.loads((ROOT / "docs" / "benchmarks.json").read_text("utf-8"))["cases"]]
+    tables = "".join(re.findall(r"table: .*?<!-- end -->", published["benchmarks.md"], re.S))
+    assert sorted(re.findall(r"^\| `(.*?)`", tables, re.M)) == sorted(cases)
