@@ -44,8 +44,8 @@ class PaddingLayer(Layer):
         missing = [max(size * step - length, 0) for size, step, length in zip(kernel, steps, lengths, strict=True)]
         if any(missing):
             x = nn.functional.pad(x, [0, 0, *(side for count in reversed(missing) for side in (0, count))])
-        mixed = self._mix(x, kernel, steps)[(slice(None), *[slice(length) for length in lengths])]
-        return self.proj_drop(self.proj(mixed))
+        unpadded = (slice(None), *[slice(length) for length in lengths])
+        return self.proj_drop(self.proj(self._mix(x, kernel, steps)[unpadded]))
 
 
 def initialize(
