@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu and not interpreted"
-	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m interpreted || [ $$? = 5 ]  # 5: no Triton
+	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m interpreted
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "gpu and not whole_gpu"

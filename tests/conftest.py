@@ -26,8 +26,10 @@ def pytest_runtest_setup(item):
     for slow in ("builds", "installs"):
         if item.get_closest_marker(slow) and item.config.option.markexpr != slow:
             pytest.skip(f"run with: make test-{slow}")
-    if item.get_closest_marker("interpreted") and not INTERPRETING:
-        pytest.skip("run with: TRITON_INTERPRET=1 pytest -m interpreted")
+    if item.get_closest_marker("interpreted"):
+        pytest.importorskip("triton")
+        if not INTERPRETING:
+            pytest.skip("run with: TRITON_INTERPRET=1 pytest -m interpreted")
 
 
 @pytest.fixture(autouse=True)

@@ -5,13 +5,13 @@ import functools
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 from ninjaless.quant import cuda_path, kernel_path, tiling
 from ninjaless.quant.formats import FORMATS, Layout
 from ninjaless.runtime.device import KNOWN_GPUS
 from tests.compiling import assert_fit_for, assert_loadable_on, planned_launches
 from tests.quant.problems import HALVES, Problem, layer_of, random_problem
-
-pytest.importorskip("triton")
 
 decode, hopper = (functools.partial(cuda_path.prepare, path) for path in ("cuda", "hopper"))
 

@@ -5,20 +5,19 @@ import random
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 import ninjaless
 from ninjaless import sparse
 from ninjaless.runtime.device import KNOWN_GPUS
+from ninjaless.sparse import kernel_path
 from ninjaless.sparse.geometry import stencil_of
+from ninjaless.sparse.hash_table import HashTable
 from ninjaless.sparse.maps import Sites
 from ninjaless.sparse.tables import Pairs, Table
 from tests.compiling import assert_fit_for, planned_launches
 from tests.sparse.problems import Problem, line, random_coordinates, summing
 from tests.sparse.test_convolution import cloud, network, results
-
-pytest.importorskip("triton")
-
-from ninjaless.sparse import kernel_path
-from ninjaless.sparse.hash_table import HashTable
 
 HALVES = (torch.float16, torch.bfloat16)
 kernel_devices = pytest.mark.parametrize(
