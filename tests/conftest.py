@@ -41,6 +41,25 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True)
+def comparisons_are_boolean(request, monkeypatch):
+    """The interpreter types a scalar comparison like its operands, and from Triton 3.9 on refuses it as a mask."""
+    if not request.node.get_closest_marker("interpreted"):
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    stock = InterpreterBuilder.binary_op
+
+    def binary_op(*arguments):
+        result = stock(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
