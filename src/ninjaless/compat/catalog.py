@@ -75,12 +75,16 @@ PACKAGES = (
             _generation("2.1.0", "spvnas, TRELLIS, Direct3D-S2; batch, x, y, z"),
         ),
     ),
-    Package("optimum-quanto", "optimum.quanto", is_patch=True, generations=(_generation("0.2.6 0.2.7"),)),
+    Package("optimum-quanto", "optimum.quanto", is_patch=True, generations=(_generation("0.2.4 0.2.5 0.2.6 0.2.7"),)),
     Package(
         "slangtorch",
         "slangtorch",
         is_patch=True,
-        generations=(Generation(tuple(f"1.3.{patch}" for patch in (4, *range(7, 23)))),),
+        generations=(
+            Generation(
+                (*(f"1.2.{patch}" for patch in range(9)), *(f"1.3.{patch}" for patch in (*range(5), *range(7, 23))))
+            ),
+        ),
     ),
 )
 URL_ADVICE = "A git or URL requirement always builds: remove that line, or make it a plain name==version."

@@ -17,6 +17,7 @@ _EARLY_START = ctypes.create_string_buffer(
 )
 
 _UNREADABLE = ("INVALID_IMAGE", "INVALID_SOURCE", "NO_BINARY_FOR_GPU", "CALL_REQUIRES_NEWER_DRIVER")
+_modules: dict[tuple[bytes, int], Any] = {}
 
 
 class DriverError(RuntimeError):
@@ -79,20 +80,28 @@ def load(image: bytes, symbol: str, index: int) -> Any:
     """Load a kernel on a device for the life of the process, and let it use all the shared memory there is."""
     attributes = cuda.CUfunction_attribute
     with current(index):
-        if (found := _function(image, symbol))[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            torch.cuda.empty_cache()
-            found = _function(image, symbol)
-        function = check(found)
+        function = _with_memory(cuda.cuModuleGetFunction, module(image, index), symbol.encode())
         static = check(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = shared_memory_limit(index) - static
         check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     return function
 
 
-def _function(image: bytes, symbol: str) -> tuple[Any, ...]:
-    """Either call may be the one that takes memory, since modules load lazily."""
-    status, module = cuda.cuModuleLoadData(image)
-    return (status,) if status else cuda.cuModuleGetFunction(module, symbol.encode())
+def module(image: bytes, index: int) -> Any:
+    """An image's one copy on a device, so that its kernels share their `__device__` and `__constant__` variables."""
+    if (image, index) not in _modules:
+        with current(index):
+            loaded = _with_memory(cuda.cuModuleLoadData, image)
+        _modules.setdefault((image, index), loaded)  # of threads that race, all use the first's
+    return _modules[image, index]
+
+
+def _with_memory(call: Any, *arguments: Any) -> Any:
+    """Make a call that may need memory which torch's allocator holds unused."""
+    if (result := call(*arguments))[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        torch.cuda.empty_cache()
+        result = call(*arguments)
+    return check(result)
 
 
 def early_start() -> bytes:
