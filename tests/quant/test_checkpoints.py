@@ -92,6 +92,22 @@ def with_map(**changes):
     return damage
 
 
+def with_header(key, **facts):
+    def damage(folder):
+        content = (file := folder / "model.safetensors").read_bytes()
+        end = 8 + int.from_bytes(content[:8], "little")
+        header = json.loads(content[8:end])
+        text = json.dumps(header | {key: header.get(key, {}) | facts}).encode()
+        file.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+
+    return damage
+
+
+def with_index(*names):
+    places = {"weight_map": {str(number): name for number, name in enumerate(names)}}
+    return lambda folder: (folder / "model.safetensors.index.json").write_text(json.dumps(places))
+
+
 def truncate(folder):
     os.truncate(folder / "model.safetensors", (folder / "model.safetensors").stat().st_size - 10)
 
@@ -114,9 +130,16 @@ def truncate(folder):
         (with_map(_9={"weights": "qint4", "activations": "none"}), "layer '9', which the model lacks"),
         (lambda folder: (folder / "quantization_map.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "quantization_map.json").unlink(), "it has neither"),
+        (with_index("../b"), "beside it"),
+        (with_index(""), "beside it"),
+        (with_index("model.safetensors", "other.safetensors"), "other.safetensors is missing"),
+        (with_header("4.bias", data_offsets=[]), "no whole safetensors file"),
+        (with_header("x", dtype="F32", shape=[0, 2**63], data_offsets=[0, 0]), "no whole safetensors file"),
+        (with_header("4.bias", dtype="I32"), r"'4\.bias' is torch\.int32 there and torch\.float32"),
+        (with_header("4.weight._shift", dtype="I32"), r"layer '4' has shifts of torch\.int32"),
         (
-            lambda folder: (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}'),
-            "beside it",
+            lambda folder: (folder / "model.safetensors").write_bytes((10**5).to_bytes(8, "little") + b"[" * 10**5),
+            "no whole safetensors file",
         ),
     ],
 )

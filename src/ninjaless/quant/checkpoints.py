@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 import warnings
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ninjaless.quant import encoding, folders, models, stored
+from ninjaless.quant import configs, encoding, folders, models, stored
 from ninjaless.quant.formats import FORMATS, Encoded, Format, format_named
 from ninjaless.quant.models import CALIBRATED_SCALES
 from ninjaless.quant.nn import OWN_KEYS, QuantizedLayer
 from ninjaless.quant.progress import with_progress
-from ninjaless.runtime.ops import is_distributed
+from ninjaless.runtime.ops import FLOATS, is_distributed
 
 _DYNAMIC = "dynamic_activations"  # our one addition to a map's entry, which quanto ignores
 _REMEDY = "build the model with the configuration that the checkpoint was saved from"
@@ -37,10 +37,12 @@ class Entry(NamedTuple):
 def save(model: Module, folder: str | os.PathLike[str], *, max_shard_bytes: int | None = None) -> None:
     """Write a checkpoint that optimum-quanto loads too. An earlier one in the folder stays whole until it is replaced.
 
-    A transformers or diffusers model also gets its `config.json`, as from quanto's wrapper classes.
+    A transformers or diffusers model also gets its `config.json`, as from quanto's wrapper classes. A folder
+    with weights that `save` did not write is refused.
     """
     models.check_model(model)
-    if max_shard_bytes is not None and not (isinstance(max_shard_bytes, int) and max_shard_bytes > 0):
+    path = _path_of(folder)
+    if max_shard_bytes is not None and not (isinstance(max_shard_bytes, Integral) and max_shard_bytes > 0):
         raise ValueError(f"max_shard_bytes is {max_shard_bytes!r}; give a positive integer, or None for one file")
     tensors, entries = dict(model.state_dict()), {}
     for key, tensor in tensors.items():
@@ -61,24 +63,21 @@ def save(model: Module, folder: str | os.PathLike[str], *, max_shard_bytes: int 
             entries[name] = _spelled(None, calibration)
     if not entries:
         raise ValueError("model has no quantized layer; call ninjaless.quant.quantize(model) first")
-    stem = folders.DIFFUSERS_STEM if hasattr(model, "save_config") else folders.TRANSFORMERS_STEM
-    folders.write(Path(folder), stem, tensors, entries, _configs(model), max_shard_bytes or math.inf)
+    folders.write(path, _stem_of(model), tensors, entries, configs.texts_of(model), max_shard_bytes or math.inf)
+
+
+def _path_of(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder is {folder!r:.80}; give a path")
+    return Path(os.path.expanduser(folder))  # before `Path`, which would turn "./~" into "~"
+
+
+def _stem_of(model: Module) -> str:
+    return folders.DIFFUSERS_STEM if configs.is_from_diffusers(model) else folders.TRANSFORMERS_STEM
 
 
 def _spelled(weights: str | None, activations: str | None) -> dict[str, str]:
     return {key: f"q{name}" if name else "none" for key, name in (("weights", weights), ("activations", activations))}
-
-
-def _configs(model: Any) -> dict[str, str]:
-    if hasattr(model, "save_config"):  # diffusers
-        return {"config.json": model.to_json_string()}
-    if not hasattr(model, "save_pretrained") or not hasattr(getattr(model, "config", None), "to_json_string"):
-        return {}
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    models.untie_head(model, config)
-    configs = {"config.json": config, "generation_config.json": getattr(model, "generation_config", None)}
-    return {name: each.to_json_string() for name, each in configs.items() if each is not None}
 
 
 def load(model: Module, folder: str | os.PathLike[str], *, device: torch.device | str | None = None) -> None:
@@ -88,7 +87,8 @@ def load(model: Module, folder: str | os.PathLike[str], *, device: torch.device 
     `device` puts all of them there instead.
     """
     models.check_model(model)
-    source, target = folders.Folder(Path(folder)), None if device is None else torch.empty(0, device=device).device
+    source = folders.Folder(_path_of(folder), _stem_of(model))
+    target = None if device is None else torch.empty(0, device=device).device
     loader = _Loader(model, source.tensors, target)
     try:
         steps = loader.plan(_entries(source))
@@ -97,6 +97,7 @@ def load(model: Module, folder: str | os.PathLike[str], *, device: torch.device 
     with torch.no_grad():
         for step in with_progress(steps, "Loading"):
             step()
+    configs.forget_quantization(model)
     if target is not None:
         for module in model.modules():  # for buffers that no checkpoint holds
             module._buffers |= {
@@ -193,7 +194,7 @@ class _Loader:
             self._unfilled.pop(_key(name, field), None)
 
         if _key(name, "weight") in self._unused:  # saved before quanto's `freeze`
-            unfrozen = self._take_float(_key(name, "weight"), shape)
+            unfrozen = self._take_like(_key(name, "weight"), shape, like.dtype)
             return lambda: models.convert(
                 layer, encoding.encode(self._placed(unfrozen, like), format), format, rounds_to_float8
             )
@@ -213,7 +214,7 @@ class _Loader:
 
     def _plan_calibration(self, name: str, format: Format | None) -> list[Callable[[], None]]:
         layer, keys = self._modules[name], [_key(name, key) for key in CALIBRATED_SCALES]
-        scales = [self._take_float(key, ()) for key in keys if format or key in self._unused]
+        scales = [self._take_like(key, (), torch.float32) for key in keys if format or key in self._unused]
         for key in keys:
             self._unfilled.pop(key, None)
 
@@ -225,10 +226,12 @@ class _Loader:
 
         return [step] if format else [partial(layer._buffers.pop, key, None) for key in CALIBRATED_SCALES]
 
-    def _take_float(self, key: str, shape: tuple[int, ...]) -> Tensor:
+    def _take_like(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = self._take(key)
         if tensor.shape != shape:
             raise ValueError(f"{key!r} has shape {tuple(tensor.shape)} there and {shape} in the model; {_REMEDY}")
+        if dtype in FLOATS and not tensor.is_floating_point():
+            raise ValueError(f"{key!r} is {tensor.dtype} there and {dtype} in the model; {_REMEDY}")
         return tensor
 
     def _plan_floats(self) -> list[Callable[[], None]]:
@@ -238,8 +241,8 @@ class _Loader:
             names.setdefault(id(self._tied_to(key)), []).append(key)
         steps: list[Callable[[], None]] = []
         for keys in names.values():
-            shape = tuple(self._unfilled[keys[0]].shape)
-            found = [self._take_float(key, shape) for key in keys if key in self._unused] or [self._take(keys[0])]
+            old, present = self._unfilled[keys[0]], [key for key in keys if key in self._unused]
+            found = [self._take_like(key, tuple(old.shape), old.dtype) for key in present or keys]
             if not all(torch.equal(found[0], other) for other in found[1:]):
                 raise ValueError(f"{_listed(keys)} are tied in the model and differ there; {_REMEDY}")
             steps.append(partial(self._fill, keys, found[0]))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,41 +26,52 @@ TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 MAP_NAMES = ("quanto_qmap.json", "quantization_map.json")  # quanto's wrappers', and the one in its README
 _MAP_KEY = "quantization_map"
 _LARGEST_JSON = 2**26
+_NAMES_OF_A_MODEL = ("model_type", "_class_name")  # in transformers' config.json, and in diffusers'
+# What `from_pretrained` looks for, with variants such as model.fp16.safetensors.
+_PRETRAINED = re.compile(
+    r"(model|pytorch_model|diffusion_pytorch_model)(\.[\w-]+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
+)
 
 
 class Folder:
     """Only safetensors and JSON are read, so nothing is unpickled. Tensors are mapped, not yet read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, preferred_stem: str) -> None:
         if not path.is_dir():
             hint = f"pass its folder, {str(path.parent)!r}" if path.exists() else "pass a folder on this machine"
             raise FileNotFoundError(f"folder is {str(path)!r}, which is no folder; {hint}")
         self.path = path
         self.tensors: dict[str, Tensor] = {}
         self._metadata: dict[str, str] = {}
-        for file in self._weight_files():
+        for file in self._weight_files(preferred_stem):
             try:
                 with safetensors.safe_open(file, "pt") as opened:
                     self.tensors |= {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
                     self._metadata |= opened.metadata() or {}
-            except (safetensors.SafetensorError, OSError) as error:
+            except PermissionError:
+                raise
+            except (safetensors.SafetensorError, OSError, RuntimeError, TypeError, ValueError) as error:
                 raise ValueError(f"{file} {_damage(file, error)}; copy or download it again") from None
 
-    def _weight_files(self) -> list[Path]:
-        for pattern in (f"{stem}.safetensors" for stem in (TRANSFORMERS_STEM, DIFFUSERS_STEM, "*")):
-            found = sorted(self.path.glob(f"{pattern}.index.json")) or sorted(self.path.glob(pattern))
+    def _weight_files(self, preferred_stem: str) -> list[Path]:
+        for pattern in (f"{stem}.safetensors" for stem in (preferred_stem, TRANSFORMERS_STEM, DIFFUSERS_STEM, "*")):
+            found = self._matching(f"{pattern}.index.json") or self._matching(pattern)
             if len(found) > 1:
                 raise ValueError(f"{self.path} holds {', '.join(file.name for file in found)}; keep one checkpoint")
             if found:
                 return _shards(found[0]) if found[0].suffix == ".json" else found
         raise FileNotFoundError(f"{self.path} holds no .safetensors file; pickled ones (.bin, .pt) are never read")
 
+    def _matching(self, pattern: str) -> list[Path]:
+        """On a drive of another system, macOS keeps the attributes of `x` in `._x`."""
+        return sorted(file for file in self.path.glob(pattern) if not file.name.startswith("._"))
+
     def quantization_map(self) -> dict[str, Any] | None:
         """None for a folder that diffusers saved, which has none."""
         if _MAP_KEY in self._metadata:
             return _parsed(self._metadata[_MAP_KEY], self.path)
         for pattern in (*MAP_NAMES, "*qmap*.json", "*quant*map*.json"):
-            for file in sorted(self.path.glob(pattern)):
+            for file in self._matching(pattern):
                 return _read_json(file)
         return None
 
@@ -67,17 +79,22 @@ class Folder:
         return _read_json(file) if (file := self.path / "config.json").exists() else {}
 
 
+def _header(file: Path) -> tuple[dict[str, Any], int]:
+    """A safetensors file's header, even if the rest is damaged, and how many bytes follow it."""
+    with file.open("rb") as stream:
+        header = _parsed(stream.read(min(int.from_bytes(stream.read(8), "little"), _LARGEST_JSON)), file)
+        return header, file.stat().st_size - stream.tell()
+
+
 def _damage(file: Path, error: Exception) -> str:
-    """Which tensor a truncated file ends in."""
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError), file.open("rb") as stream:
-        header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _LARGEST_JSON)))
-        header.pop("__metadata__", None)
-        present = file.stat().st_size - stream.tell()
-        _, key = min(
-            (facts["data_offsets"], key) for key, facts in header.items() if facts["data_offsets"][1] > present
-        )
-        return f"is truncated: it ends in {key!r}"
-    return f"is no whole safetensors file ({error})"
+    if not file.is_file():
+        return "is missing"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        header, present = _header(file)
+        ends = {key: facts["data_offsets"][1] for key, facts in header.items() if key != "__metadata__"}
+        return f"is truncated: it ends in {min((end, key) for key, end in ends.items() if end > present)[1]!r}"
+    reason = str(error).partition("\n")[0]  # torch adds a C++ backtrace
+    return f"is no whole safetensors file ({reason})"
 
 
 def _read_json(file: Path) -> dict[str, Any]:
@@ -98,9 +115,13 @@ def _parsed(text: str | bytes, source: Path) -> dict[str, Any]:
 
 def _shards(index: Path) -> list[Path]:
     places = _read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(n, str) and n == Path(n).name for n in places.values()):
+    if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
         raise ValueError(f"{index} must have a 'weight_map' from keys to the names of files beside it")
     return [index.with_name(name) for name in sorted(set(places.values()))]
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and name not in ("", "..") and name == Path(name).name
 
 
 def write(
@@ -112,11 +133,12 @@ def write(
     shard_bytes: float,
 ) -> None:
     """Renaming the weights file, or the shards' index, replaces the checkpoint; the map is also inside the weights."""
-    path.mkdir(parents=True, exist_ok=True)
     shards, single, index = _divided(tensors, shard_bytes), f"{stem}.safetensors", f"{stem}.safetensors.index.json"
     tag = uuid.uuid4().hex[:8]  # so that no shard of the old checkpoint is overwritten
     names = [f"{stem}-{n + 1:05}-of-{len(shards):05}-{tag}.safetensors" for n in range(len(shards))]
     texts = dict.fromkeys(MAP_NAMES, json.dumps(layers, indent=1)) | configs
+    texts = _allowed_in(path, (single, index), texts)
+    path.mkdir(parents=True, exist_ok=True)
     if len(shards) == 1:
         names = [single]
     else:
@@ -146,6 +168,45 @@ def write(
     for file in outdated:
         if file.name not in names and file.suffix == ".safetensors":
             file.unlink(missing_ok=True)
+
+
+def _allowed_in(path: Path, own_names: tuple[str, str], texts: dict[str, str]) -> dict[str, str]:
+    """The texts to write. Raises if saving would destroy, hide or misdescribe anything that `write` did not make."""
+    if path.exists() and not path.is_dir():
+        raise FileExistsError(f"folder is {str(path)!r}, which is a file; give a folder")
+    present = sorted(path.iterdir()) if path.exists() else []
+    weights = [file for file in present if _PRETRAINED.fullmatch(file.name)]
+    _refuse(path, (file for file in weights if file.name not in own_names or not _is_ours(file)))
+    if weights:
+        return texts
+    existing = [file for file in present if file.name in texts]
+    _refuse(path, (file for file in existing if not _may_replace(file, texts[file.name])))
+    kept = {file.name for file in existing} & {"generation_config.json"}  # the user's own choice
+    return {name: text for name, text in texts.items() if name not in kept}
+
+
+def _refuse(path: Path, files: Iterable[Path]) -> None:
+    if names := ", ".join(file.name for file in files):
+        raise FileExistsError(
+            f"folder is {str(path)!r}, which holds {names} of another checkpoint. quant.save replaces only what it "
+            "wrote for the same kind of model; give another folder, or remove that checkpoint first"
+        )
+
+
+def _is_ours(weights: Path) -> bool:
+    """Of a weights file or an index. Every file that `write` makes has the map in its metadata."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        files = [shard for shard in _shards(weights) if shard.exists()] if weights.suffix == ".json" else [weights]
+        return all(_MAP_KEY in _header(file)[0]["__metadata__"] for file in files)
+    return False
+
+
+def _may_replace(file: Path, text: str) -> bool:
+    """With no weights beside it, a config of the same model was put there in preparation."""
+    with suppress(OSError, ValueError):
+        old, new = _read_json(file), json.loads(text)
+        return old == new if file.name in MAP_NAMES else all(old.get(key) == new.get(key) for key in _NAMES_OF_A_MODEL)
+    return False
 
 
 def _drafts_in(path: Path) -> tempfile.TemporaryDirectory[str]:

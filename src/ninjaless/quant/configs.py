@@ -1,0 +1,62 @@
+"""The `config.json` of a transformers or diffusers model, as a checkpoint has it."""
+
+from __future__ import annotations
+
+import copy
+import json
+from typing import Any
+
+from torch.nn import Module
+
+from ninjaless.quant import models
+
+_KEY = "quantization_config"
+_ADVICE = "a checkpoint for ninjaless.quant.load: build the model from its config, and pass it and this folder to that"
+# `from_pretrained` would skip the quantized weights and leave random ones. It checks these settings first, and so
+# raises with the advice. transformers reads "weights", diffusers "weights_dtype", and quanto's wrappers neither.
+_REFUSAL = {"quant_method": "quanto", "weights": _ADVICE, "weights_dtype": _ADVICE}
+
+
+def is_from_diffusers(model: Module) -> bool:
+    return hasattr(model, "save_config")
+
+
+def texts_of(model: Any) -> dict[str, str]:
+    """By file name. A model of neither library has none."""
+    if is_from_diffusers(model):
+        return {"config.json": _refusing(model.to_json_string())}
+    if not hasattr(model, "save_pretrained") or not hasattr(getattr(model, "config", None), "to_json_string"):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    models.untie_head(model, config)
+    texts = {"config.json": _refusing(config.to_json_string())}
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        texts["generation_config.json"] = generation.to_json_string()
+    return texts
+
+
+def _refusing(text: str) -> str:
+    config = json.loads(text)
+    # A part, such as CLIP's text model, loads with only its own section.
+    parts = [part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)]
+    for section in (config, *(part for part in parts if "model_type" in part)):
+        section[_KEY] = _REFUSAL
+    return json.dumps(config, indent=2, sort_keys=True) + "\n"
+
+
+def forget_quantization(model: Module) -> None:
+    """A model built from a checkpoint's config would pass quanto's settings on, even after `dequantize`."""
+    module: Any
+    for module in model.modules():
+        config = vars(module).get("_internal_dict" if is_from_diffusers(module) else "config")
+        if is_from_diffusers(module) and isinstance(config, dict) and _is_quantos(config.get(_KEY)):
+            module._internal_dict = type(config)({key: value for key, value in config.items() if key != _KEY})  # frozen
+        elif hasattr(config, "to_json_string"):
+            for section in (config, *vars(config).values()):
+                if hasattr(section, "to_json_string") and _is_quantos(vars(section).get(_KEY)):
+                    delattr(section, _KEY)
+
+
+def _is_quantos(settings: object) -> bool:
+    return isinstance(settings, dict) and settings.get("quant_method") == "quanto"
