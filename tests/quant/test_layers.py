@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -208,6 +209,58 @@ def test_include_and_exclude():
         ({"include": "*", "exclude": "2"}, [0]),
     ]:
         assert [i for i, layer in enumerate(network(**options)) if hasattr(layer, "codes")] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message", "quantized"),
+    [
+        ({"exclude": "lm_haed"}, "exclude has 'lm_haed', which matches no .* mean 'lm_head'", 3),
+        ({"exclude": ["lm_head", "body"]}, r"exclude has 'body'.* mean 'body\.\*'", 2),
+        ({"include": ["lm_head", "attention"]}, "include has 'attention'.*named_modules", 1),
+    ],
+)
+def test_a_pattern_that_matches_nothing_warns(options, message, quantized):
+    model = nn.ModuleDict({"body": nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), "lm_head": nn.Linear(8, 8)})
+    with pytest.warns(UserWarning, match=message) as caught:
+        quant.quantize(model, **options)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert sum(hasattr(layer, "codes") for layer in model.modules()) == quantized
+
+
+def test_quantizing_again_in_another_format_warns():
+    with pytest.warns(UserWarning, match="nothing became int8"):
+        quant.quantize(network("int4"), "int8")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_shared_layer_answers_to_each_of_its_names():
+    model = nn.Sequential(shared := nn.Linear(8, 8), nn.Linear(8, 8), shared)
+    quant.quantize(model, exclude="2")
+    assert [hasattr(layer, "codes") for layer in model] == [False, True, False]
+    quant.quantize(model, include="2")
+    assert hasattr(shared, "codes")
+
+
+def test_numpy_sizes(device):
+    layer = nn.Linear(np.prod((4, 8, 4)), np.int32(32), device=device)
+    quant.quantize(layer, "int8")
+    assert_right(layer, torch.randn(2, 128, device=device))
+    x = torch.randn(2, 128, device=device)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+
+
+def test_data_parallel(device, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(4, 16, 1), nn.Flatten(), nn.Linear(256, 30), nn.Linear(30, 8)).to(device)
+    quant.quantize(model, "int4", include="2")
+    quant.quantize(model, "float8")
+    x = torch.randn(4, 4, 4, 4, device=device, requires_grad=True)
+    if device == "cuda":
+        out = nn.DataParallel(model, [0, 0])(x)
+    else:  # only the copying needs a GPU
+        monkeypatch.setattr("torch.nn.parallel._functions.Broadcast.apply", lambda _, *all: [t.clone() for t in all])
+        out = nn.parallel.replicate(model, [0])[0](x)
+    results = [(each, *torch.autograd.grad(each.sum(), (x, model[2].bias))) for each in (out, model(x))]
+    torch.testing.assert_close(*results)
 
 
 def test_bad_arguments_change_nothing():

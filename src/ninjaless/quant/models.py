@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import warnings
 from collections.abc import Iterable
@@ -34,7 +35,7 @@ def quantize(
 
     weights: "int2", "int4", "int8", "float8_e4m3fn" (or "float8") or "float8_e5m2".
     activations: "float8" lets linear layers round inputs of more than 128 rows, each row to its own scale.
-    include, exclude: glob patterns for the layers' dotted names. `exclude` wins.
+    include, exclude: glob patterns for the layers' dotted names. `exclude` wins. One that matches no layer warns.
     """
     check_model(model)
     format = format_named(weights, "weights")
@@ -43,17 +44,24 @@ def quantize(
             f"activations is {activations!r}; use 'float8' or None. Calibrate static scales with optimum-quanto."
         )
     wanted, unwanted = _patterns(["*"] if include is None else include, "include"), _patterns(exclude, "exclude")
-    layers: dict[str, Any] = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, tuple(QUANTIZED_CLASSES)) and _matches(name, wanted) and not _matches(name, unwanted)
-    }
+    names = _names_of_layers(model)
+    layers = {own[0]: layer for layer, own in names.items() if _matches(own, wanted) and not _matches(own, unwanted)}
     if include is not None and not layers:
         raise ValueError(
             f"include is {include!r}, which leaves no Linear or Conv2d; see model.named_modules() for names"
         )
     if not layers:
         warnings.warn("nothing was quantized: the model has no Linear or Conv2d outside `exclude`.", stacklevel=2)
+    elif all(isinstance(layer, QuantizedLayer) and layer.format != format.name for layer in layers.values()):
+        warnings.warn(
+            f"nothing became {format.name}: the layers are quantized already. Start from the float model.", stacklevel=2
+        )
+    every_name = [name for own in names.values() for name in own]
+    for argument, patterns in (("include", wanted), ("exclude", unwanted)):
+        for pattern in patterns:
+            if layers and not _matches(every_name, [pattern]):
+                hint = _hint(pattern, every_name)
+                warnings.warn(f"{argument} has {pattern!r}, which matches no Linear or Conv2d; {hint}", stacklevel=2)
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, QuantizedLayer)}
     for name, layer in layers.items():
         if obstacle := obstacle_to_quantizing(layer):
@@ -128,6 +136,15 @@ def _blank(float_class: Any) -> Any:
     return object.__new__(_quantized_class(float_class))
 
 
+def _names_of_layers(model: Module) -> dict[Any, list[str]]:
+    """A layer that is used in several places has a name for each."""
+    names: dict[Any, list[str]] = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, tuple(QUANTIZED_CLASSES)):
+            names.setdefault(layer, []).append(name)
+    return names
+
+
 def _patterns(given: Patterns, argument: str) -> list[str]:
     patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if given is not None and not all(isinstance(pattern, str) for pattern in patterns):
@@ -135,5 +152,12 @@ def _patterns(given: Patterns, argument: str) -> list[str]:
     return [pattern for pattern in patterns if pattern is not None]
 
 
-def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+def _matches(names: list[str], patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _hint(pattern: str, names: list[str]) -> str:
+    """A pattern must match a whole name, which those who know other libraries may not expect."""
+    wider = [each for each in (f"{pattern}.*", f"*.{pattern}", f"*.{pattern}.*") if _matches(names, [each])]
+    guesses = wider or difflib.get_close_matches(pattern, names, n=1)
+    return f"did you mean {guesses[0]!r}?" if guesses else "see model.named_modules() for names."

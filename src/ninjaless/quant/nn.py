@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -98,8 +98,12 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc, ov
             on_grid = encoding.rounded(steps, FORMATS[self.calibrated_format]) * self.input_scale
             x = on_grid.to(x.dtype) + (x - x.detach())  # the gradient passes straight through
         own = self._parameters  # `Module.__getattr__` would take longer than a small kernel runs
-        weight = own["codes"], own["scale"], own["shift"]
-        return ops.linear(x, weight, bias, self.format, self.out_features, self.in_features, self.rounds_to_float8)
+        try:
+            weight: Sequence[Any] = own["codes"], own["scale"], own["shift"]
+        except KeyError:  # a replica of nn.DataParallel has them as plain attributes
+            weight = self.encoded
+        out_features, in_features = self.weight_shape  # the attributes of those names may be NumPy's integers
+        return ops.linear(x, weight, bias, self.format, out_features, in_features, self.rounds_to_float8)
 
 
 class QuantizedConv2d(QuantizedLayer, torch.nn.Conv2d):  # type: ignore[misc, override]
