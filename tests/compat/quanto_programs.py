@@ -1,9 +1,11 @@
 """What users do with optimum-quanto. Whoever imports this has applied the patch or not."""
 
 import copy
+import importlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 
 import ninjaless
 from ninjaless import quant
+from ninjaless.quant import ops
 from tests.accuracy import worst_row_error
 from tests.quant.test_checkpoints import CASES, DTYPES, GOLDEN, bits, network
 
@@ -112,6 +115,145 @@ def training(device):
     torch.optim.AdamW(model.parameters()).step()
 
 
+def autograd_function(weights):
+    """The module that has it, and its name there."""
+    if quanto.__version__ == "0.2.4":
+        return importlib.import_module("optimum.quanto.tensor.qtensor_func"), "QTensorLinear"
+    file, name = (
+        ("qbits", "QuantizedLinearFunction") if weights == "qint4" else ("qbytes", "WeightQBytesLinearFunction")
+    )
+    return importlib.import_module(f"optimum.quanto.tensor.weights.{file}"), name
+
+
+def replaced_functions(device):
+    """Whatever a program installs runs, and what it finds there and calls is ours."""
+    x = torch.randn(2, 3, 256, device=device, requires_grad=True)
+    for weights in ("qint8", "qint4"):
+        model, (module, name) = (
+            frozen(nn.Sequential(nn.Linear(256, 64)), weights).to(device),
+            autograd_function(weights),
+        )
+        function, expected = getattr(module, name), model(x)
+        (gradient,) = torch.autograd.grad(expected.square().sum(), x)
+        for method in ("forward", "backward", "apply"):
+            theirs = mock.Mock(wraps=getattr(function, method))
+            with mock.patch.object(function, method, staticmethod(lambda *given, call=theirs: call(*given))):
+                with mock.patch.object(ops, "linear", wraps=ops.linear) as ours:
+                    out = model(x)
+                assert_near(torch.autograd.grad(out.square().sum(), x)[0], gradient, 1e-5)
+            assert (theirs.call_count, ours.call_count) == (1, 1), method
+            assert torch.equal(out, expected)
+        with mock.patch.object(module, name, SimpleNamespace(apply=lambda *_: "theirs")):
+            assert model(x) == "theirs"
+
+    weight = frozen(network(), "qint8").to(device)[0].weight
+    with mock.patch.object(ops, "linear", wraps=ops.linear) as ours, torch.no_grad():
+        out = torch.ops.quanto.qbytes_mm(x[0].detach(), weight._data, weight._scale)
+    assert_near(out, x[0] @ weight.dequantize().T, 1e-5)
+    assert ours.called
+
+
+def unusual_tensors(device):
+    """Each stands for what quanto's formula says, though no kernel takes it."""
+    vector = torch.randn(10, device=device)
+    for qtype in (quanto.qint2, quanto.qint4):
+        if quanto.__version__ == "0.2.4":
+            weight = quanto.quantize_weight(vector, qtype, 0)
+        else:
+            weight = quanto.quantize_weight(vector, qtype, 0, *quanto.MaxOptimizer()(vector, qtype, 0))
+        assert torch.equal(weight.dequantize(), weight._scale * weight._data.unpack() - weight._shift)
+
+    x = torch.randn(3, 256, device=device)
+    changes = [
+        lambda weight: {"_data": weight._data.float(), "_scale": weight._scale.float()},  # diffusers' float32 modules
+        lambda weight: {"_scale": weight._scale[:1]},  # one scale for the layer
+        lambda weight: {},
+    ]
+    for change in changes:
+        layer = frozen(network(dtype=torch.bfloat16), "qfloat8").to(device)[0]
+        vars(layer.weight).update(change(layer.weight))
+        with torch.no_grad():
+            out, matrix = layer(x), layer.weight._data.float() * layer.weight._scale
+        assert out.dtype == layer.weight._scale.dtype
+        assert_near(out, x @ matrix.T + layer.bias, 0.01)
+
+
+def assignments(device):
+    x = torch.randn(3, 256, device=device)
+    for weights in ("qint4", "qint8", "qfloat8"):
+        model = frozen(network(), weights).to(device)
+        weight, expected = model[0].weight, model(x)
+        weight.data = weight.data.dequantize()
+        weight.data.copy_(weight.dequantize())
+        assert torch.equal(model(x), expected)
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            weight.data = weight.data.dequantize() + 1
+        other = frozen(network(), "qfloat8_e5m2").to(device)[0].weight
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            weight.data.copy_(other)
+        before = weight.dequantize()
+        weight.data = weight.data.dequantize().to("cpu", torch.float64)
+        torch.testing.assert_close(weight.dequantize(), before.to("cpu", torch.float64), atol=1e-7, rtol=0)
+        weight.data = other.data
+        assert torch.equal(weight.dequantize(), other.dequantize())
+
+
+def data_parallel(device):
+    for weights in ("qint4", "qfloat8"):
+        model = frozen(network(dtype=torch.bfloat16), weights).to(device)
+        x = torch.randn(4, 256, dtype=torch.bfloat16, device=device, requires_grad=True)
+        expected = torch.cat([model(half) for half in x.chunk(2)])
+        parallel = nn.DataParallel(model, [0, 0])
+        with torch.no_grad():
+            assert torch.equal(parallel(x), expected)
+        out = parallel(x)
+        assert torch.equal(out, expected)
+        leaves = x, model[0].bias
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), leaves) for each in (out, expected)))
+
+
+def awq_and_marlin_layouts(device):
+    """quanto's packers say where each weight lies."""
+    from optimum.quanto.tensor.weights import awq, marlin
+
+    library, x = quanto.get_extension("quanto_cpp").lib, torch.randn(5, 256, device=device)
+    codes = torch.randint(16, (192, 256), dtype=torch.uint8, device=device)
+    for groups in (1, 2):
+        scale, addend = torch.rand(2, groups, 192, device=device)
+        expected = x @ (codes.view(192, groups, -1) * scale.T[..., None] + addend.T[..., None]).view(192, 256).T
+        permuted, out = map(marlin.marlin_permute, (scale, addend)), torch.empty_like(expected)
+        library.marlin_gemm_f16i4(x, marlin.int4.packed.pack(codes), out, *permuted)
+        assert_near(out, expected, 1e-5)
+    with mock.patch.object(torch.Tensor, "device", torch.device("cuda")):  # the packer asserts it
+        packed = awq.packed.pack_v2(codes)
+    assert_near(library.awq_v2_gemm_f16i4(x, packed, scale, addend), expected, 1e-5)
+
+    fp8, codes, scale = marlin.fp8.packed, torch.randn(192, 256, device=device).to(torch.float8_e4m3fn), scale[:1]
+    packed = library.gptq_marlin_repack(fp8.pack_fp8_as_int32(codes.T), torch.empty(0), 256, 192, 8)
+    assert torch.equal(fp8.MarlinF8PackedTensor.unpack(SimpleNamespace(_data=packed)).float(), codes.float())
+    out = library.fp8_marlin_gemm(x, packed, marlin.marlin_permute(scale), None, 8)
+    assert_near(out, x @ codes.float().T * scale, 1e-5)
+    with pytest.raises(AttributeError, match=r"ninjaless stands in.*no 'gemm'"):
+        library.gemm()
+
+
+def awq_and_marlin_tensors(device):
+    from optimum.quanto.tensor.weights import awq, marlin
+
+    x = torch.randn(2, 5, 256, dtype=torch.float16, device=device)
+    for kind in (awq.AWQWeightQBitsTensor, marlin.MarlinInt4WeightQBitsTensor, marlin.MarlinF8QBytesTensor):
+        is_float8 = kind is marlin.MarlinF8QBytesTensor
+        layer = frozen(network(dtype=torch.float16), "qfloat8" if is_float8 else "qint4").to(device)[0]
+        plain = layer.weight.detach()
+        if is_float8:
+            weight = kind(plain.qtype, 0, plain.shape, plain.stride(), plain._data, plain._scale)
+        else:
+            weight = kind(
+                plain.qtype, 0, 128, plain.shape, plain.stride(), plain._data.unpack(), plain._scale, plain._shift
+            )
+        assert_near(nn.functional.linear(x, weight, layer.bias), layer(x), 1e-3)
+
+
 def t5(device):
     import transformers
 
@@ -203,6 +345,39 @@ def flux(device, folder):
         assert torch.equal(run_flux(ours, device), expected)
 
 
+def wan_with_float32_modules(device, folder):
+    """diffusers widens the float8 codes of the modules that it keeps in float32, as it reloads them."""
+    import diffusers
+
+    kind, folder = diffusers.WanTransformer3DModel, Path(folder, "wan")
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "text_dim": 16, "freq_dim": 32, "ffn_dim": 32}
+    kind(in_channels=4, out_channels=4, num_layers=1, **sizes).save_pretrained(folder / "float")
+    settings = diffusers.QuantoConfig("float8")
+    model = kind.from_pretrained(folder / "float", torch_dtype=torch.bfloat16, quantization_config=settings)
+    model.save_pretrained(folder / "float8")
+    reloaded = kind.from_pretrained(folder / "float8", torch_dtype=torch.bfloat16)
+    video, text = (torch.randn(shape).to(device, torch.bfloat16) for shape in [(1, 4, 2, 8, 8), (1, 8, 16)])
+    with torch.no_grad():
+        outputs = [each.to(device)(video, torch.tensor([500], device=device), text)[0] for each in (reloaded, model)]
+    assert_near(*outputs, 0.01)
+
+
+def group_offloading(device):
+    from diffusers.hooks import apply_group_offloading
+
+    x = torch.randn(3, 256, device=device)
+    for weights in ("qint4", "qfloat8"):
+        for quantize in (frozen, quant.quantize):
+            for options in ({}, {"record_stream": True}, {"low_cpu_mem_usage": True}):
+                quantize(model := network(), weights)
+                expected = model.to(device)(x)
+                model.cpu()
+                apply_group_offloading(model, device, offload_type="leaf_level", use_stream=True, **options)
+                with torch.no_grad():
+                    assert all(torch.equal(model(x), expected) for _ in range(3))
+                assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
+
+
 def without_its_extension():
     """It would take minutes to compile this one function."""
     quanto.get_extension("quanto_cpp")._lib = SimpleNamespace(unpack=_planes)
@@ -226,14 +401,15 @@ def exchange_layers(folder):
         )
         return nn.Sequential(*layers)
 
-    folder, x = Path(folder, "layers"), torch.randn(3, 32, 8, 8)
+    own_folder, folder, x = Path(folder, "ours"), Path(folder, "theirs"), torch.randn(3, 32, 8, 8)
+    folder.mkdir()
     for weights in quanto.qtypes:
         ours = make()
         theirs = copy.deepcopy(ours)
         quant.quantize(ours, weights)
-        quant.save(ours, folder)
-        reloaded, saved = make(), load_file(folder / "model.safetensors")
-        quanto.requantize(reloaded, dict(saved), json.loads((folder / "quantization_map.json").read_text()))
+        quant.save(ours, own_folder)
+        reloaded, saved = make(), load_file(own_folder / "model.safetensors")
+        quanto.requantize(reloaded, dict(saved), json.loads((own_folder / "quantization_map.json").read_text()))
         assert_near(reloaded(x), ours(x), 1e-5)
 
         quanto.quantize(theirs, weights=weights)
@@ -266,9 +442,9 @@ def exchange_layers(folder):
         (folder / "quanto_qmap.json").write_text(json.dumps(quanto.quantization_map(theirs)))
         quant.load(loaded, folder)
         assert_near(loaded(x), theirs(x), 1e-5)
-    quant.save(loaded, folder)
-    assert bits(load_file(folder / "model.safetensors")) == bits(theirs.state_dict())
-    assert json.loads((folder / "quanto_qmap.json").read_text()) == quanto.quantization_map(theirs)
+    quant.save(loaded, own_folder)
+    assert bits(load_file(own_folder / "model.safetensors")) == bits(theirs.state_dict())
+    assert json.loads((own_folder / "quanto_qmap.json").read_text()) == quanto.quantization_map(theirs)
 
 
 def exchange_wrappers(folder):

@@ -20,7 +20,9 @@ def run(call, patched=True):
 
 
 def test_layers_under_the_patch(device):
-    run(f"golden_cases({device!r}); layers({device!r}); training({device!r})")
+    programs = "golden_cases layers training replaced_functions unusual_tensors assignments awq_and_marlin_layouts"
+    only_on_a_gpu = ["data_parallel", "awq_and_marlin_tensors"] * (device == "cuda")
+    run("\n".join(f"{program}({device!r})" for program in programs.split() + only_on_a_gpu))
 
 
 def test_transformers_under_the_patch(device):
@@ -29,7 +31,8 @@ def test_transformers_under_the_patch(device):
 
 def test_diffusers_under_the_patch(device, tmp_path):
     pytest.importorskip("diffusers")
-    run(f"flux({device!r}, {str(tmp_path)!r})")
+    given = f"({device!r}, {str(tmp_path)!r})"
+    run(f"flux{given}; wan_with_float32_modules{given}" + "; group_offloading('cuda')" * (device == "cuda"))
 
 
 def test_unpatched_quanto_and_ninjaless_read_each_others_checkpoints(tmp_path):
@@ -41,6 +44,6 @@ def test_unpatched_quanto_and_ninjaless_read_each_others_checkpoints(tmp_path):
 
 
 def test_another_version_is_refused(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.2.4")
-    with pytest.raises(ValueError, match=r"0\.2\.4 is installed; run: pip install optimum-quanto==0\.2\.7"):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.2.3")
+    with pytest.raises(ValueError, match=r"0\.2\.3 is installed; run: pip install optimum-quanto==0\.2\.7"):
         ninjaless.compat.enable("optimum-quanto")

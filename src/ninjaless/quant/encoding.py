@@ -27,7 +27,7 @@ def encode(weight: Tensor, format: Format) -> Encoded:
         for rows in torch_path.slices(min(plane_rows, count - first), size, weight.device):
             own = slice(first + rows.start, first + rows.stop)
             if shift is None:
-                scale[own] = symmetric_scale(groups[own].abs().amax(1, keepdim=True), format)
+                scale[own] = symmetric_scale(groups[own].abs().amax(1, keepdim=True), format.largest)
                 codes[rows] = _bytes(groups[own] / scale[own], format)
             else:
                 low, high = groups[own].amin(1, keepdim=True), groups[own].amax(1, keepdim=True)
@@ -37,10 +37,10 @@ def encode(weight: Tensor, format: Format) -> Encoded:
     return Encoded(codes, scale, shift)
 
 
-def symmetric_scale(largest_weight: Tensor, format: Format) -> Tensor:
+def symmetric_scale(largest_weight: Tensor, largest_code: float) -> Tensor:
     """quanto's scale, one step higher where float16 rounds it so far down that the layer would be clipped or lost."""
-    scale, limits = _divided(largest_weight, format.largest), torch.finfo(largest_weight.dtype)
-    clips = largest_weight > scale.float() * (format.largest * _TOLERATED_CLIPPING)
+    scale, limits = _divided(largest_weight, largest_code), torch.finfo(largest_weight.dtype)
+    clips = largest_weight > scale.float() * (largest_code * _TOLERATED_CLIPPING)
     return torch.where(clips, scale + limits.tiny * limits.eps, scale)
 
 
@@ -62,7 +62,7 @@ def fit_for_float16(weight: Encoded, format: Format) -> Encoded:
     return Encoded(codes, (scale * factor).to(weight.scale.dtype), None)
 
 
-def _divided(values: Tensor, divisor: int) -> Tensor:
+def _divided(values: Tensor, divisor: float) -> Tensor:
     # By a tensor, since CUDA would multiply by a number's reciprocal and store other bits than the CPU.
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
     return (wide / wide.new_full((), divisor)).to(values.dtype)
