@@ -1,11 +1,13 @@
 """Whatever happens to sources or to the cache, a load gives the code that the sources now describe."""
 
 import importlib.util
+import subprocess
 
 import pytest
 
+import ninjaless
 from ninjaless import jit
-from ninjaless.jit import slang_compiler
+from ninjaless.jit import caching, slang_compiler
 from ninjaless.runtime import cache, nvrtc
 from tests.processes import output_of, start_python
 
@@ -71,6 +73,61 @@ def test_an_import_on_an_include_path(project, tmp_path):
     assert project.loaded(include_paths=[project.folder]) == "f"
 
 
+def test_a_file_that_appears_earlier_on_the_path_takes_over(project, tmp_path):
+    project.main = project.main.rename(tmp_path / project.main.name)
+    assert project.loaded(include_paths=[project.folder]) == "f"
+    (tmp_path / LANGUAGES[project.language][2]).write_text("typedef double Value;")
+    assert project.loaded(include_paths=[project.folder]) == "d"
+
+
+def test_paths_may_start_with_a_tilde(project, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    project.main = "~/" + project.main.rename(tmp_path / project.main.name).name
+    assert project.loaded(include_paths=[f"~/{project.folder.name}"]) == "f"
+
+
+@pytest.mark.parametrize("project", ["slang"], indirect=True)
+def test_a_rebuilt_precompiled_module_takes_effect(project):
+    slangc, part = slang_compiler.find_library(None).with_name("slangc"), project.folder / "part.slang"
+    for value_type, code in [("float", "f"), ("double", "d")]:
+        project.write(value_type)
+        subprocess.run([slangc, part, "-o", part.with_suffix(".slang-module")], check=True)
+        part.unlink()
+        assert project.loaded() == code
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setattr(ninjaless, "__version__", "99"),
+        lambda patch: patch.setattr(caching, "stamp", lambda path: "another build of the compiler"),
+        lambda patch: [patch.setenv(name, "") for name in ("NVRTC_APPEND_FLAGS", "SLANG_USER_CONFIG")],
+        lambda patch: caching.clear(),
+    ],
+    ids=["version", "compiler", "switches", "cleared"],
+)
+def test_the_tools_are_part_of_the_key(project, change, monkeypatch):
+    def compiles(*_):
+        raise InterruptedError
+
+    project.loaded()
+    change(monkeypatch)
+    monkeypatch.setattr(
+        *((nvrtc, "compile_source") if project.language == "cuda" else (slang_compiler, "_run_worker")), compiles
+    )
+    with pytest.raises(InterruptedError):
+        project.loaded()
+
+
+@pytest.mark.parametrize("project", ["cuda"], indirect=True)
+def test_clearing_and_loading_again_does_not_grow_the_cache(project):
+    project.loaded()
+    entries = sorted((cache.folder() / "kernels").iterdir())
+    caching.clear()
+    assert (project.loaded(), sorted((cache.folder() / "kernels").iterdir())) == ("f", entries)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(project, encoding):
     project.write("int", encoding, "\r\n")
@@ -113,3 +170,11 @@ def test_a_header_named_by_a_macro_is_never_stale(tmp_path):
     for value_type, code in [("float", "f"), ("double", "d")]:
         (tmp_path / "part.h").write_text(f"typedef {value_type} Value;\n")
         assert jit.cuda(tmp_path / "main.cu", defines={"HEADER": '"part.h"'}).k.parameters[0][1].format == code
+
+
+@pytest.mark.parametrize(("directive", "options"), [("", ["--pre-include=part.h"]), ('#include /**/ "part.h"', [])])
+def test_nor_is_one_that_is_named_in_another_odd_way(tmp_path, directive, options):
+    (tmp_path / "main.cu").write_text(f"{directive}\n__global__ void k(Value a) {{}}\n")
+    for value_type, code in [("float", "f"), ("double", "d")]:
+        (tmp_path / "part.h").write_text(f"typedef {value_type} Value;\n")
+        assert jit.cuda(tmp_path / "main.cu", options=options).k.parameters[0][1].format == code

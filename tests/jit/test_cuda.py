@@ -142,7 +142,7 @@ def test_libraries_compile(libraries):
         (lambda x: (x, x[::2], 2.0, 4), r"y has strides \(2,\)"),
         (lambda x: ([1.0], x, 2.0, 4), "give a dense tensor"),
         (lambda x: (x, x, "2", 4), "a is '2', but the kernel takes float32"),
-        (lambda x: (x, x, x[0], 4), r"use \.item\(\)"),
+        (lambda x: (x, x, x, 4), r"a is .* of shape \[4\].* takes one number"),
         (lambda x: (x, x, 1e39, 4), "a is 1e.39, outside float32's range"),
         (lambda x: (x, x, 2.0, 4.0), "n is 4.0, but the kernel takes int32"),
         (lambda x: (x, x, 2.0, 2**31), "n is 2147483648, outside int32's range"),

@@ -48,7 +48,7 @@ def test_what_would_corrupt_memory_is_refused(module, launch, message):
 
 def test_a_host_function_shows_the_python_to_write(module):
     with pytest.raises(
-        NotImplementedError, match=r"(?s)\[TorchEntryPoint\].*module.squareHalf\(values=...\).launchRaw"
+        NotImplementedError, match=r"(?s)\[TorchEntryPoint\].*module.squareHalf\[grid, block\]\(values=...\)"
     ):
         module.onTheHost(torch.zeros(4))
 
@@ -58,6 +58,17 @@ def test_an_error_is_the_users_file_line_and_message(tmp_path):
     with pytest.raises(jit.CompileError, match=r"(?s)undefined identifier.*bad.slang[:(]3|bad.slang\(3\)") as caught:
         jit.slang(tmp_path / "bad.slang")
     assert "ninjaless" not in str(caught.value)
+
+
+def test_an_error_comes_before_warnings(tmp_path):
+    (tmp_path / "bad.slang").write_text("int f(float x) { int y = x; return y; }\nint g() { return nope; }\n")
+    with pytest.raises(jit.CompileError, match=r"(?s)^[^\n]*error.*return nope.*warning.*int y = x"):
+        jit.slang(tmp_path / "bad.slang")
+
+
+def test_glsl_can_be_imported(tmp_path):
+    (tmp_path / "k.slang").write_text("import glsl; [CudaKernel] void k(vec3 v, TensorView<float> x) { x[0] = v.x; }")
+    assert assert_layout_is_the_cubins(jit.slang(tmp_path / "k.slang").k)[0] == (0, 12)
 
 
 def test_a_prelude_header_may_use_tensor_cores_and_its_errors_are_shown(tmp_path):
@@ -85,6 +96,8 @@ def test_the_autograd_op_traces_with_its_backward(module):
         lambda x: square.over(len(x))(x, 3.0, torch.empty_like(x)), fullgraph=True, backend="aot_eager"
     )
     assert torch.autograd.grad(program(x).sum(), x)[0].shape == (300,)
+    out, batch = square.over(300)(x, 3.0, torch.empty_like(x)), torch.empty(7, 300, device="meta")
+    assert torch.autograd.grad(out, x, batch, is_grads_batched=True)[0].shape == (7, 300)
 
 
 @pytest.mark.gpu

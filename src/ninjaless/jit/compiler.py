@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
-from ninjaless.jit import advice
+from ninjaless.jit import advice, caching
 from ninjaless.jit.sources import Sources
 from ninjaless.jit.standard_headers import HEADERS
-from ninjaless.runtime import cache, nvrtc
+from ninjaless.runtime import nvrtc
 from ninjaless.runtime.device import OLDEST_ARCH
 from ninjaless.runtime.nvrtc import Binary, CompileError
 
@@ -51,7 +52,11 @@ class Compiler:
                 raise CompileError(advice.explained(str(error), self.sources)) from None
             return json.dumps(symbols).encode() + b"\n" + image
 
-        installed = [(str(path), path.stat().st_mtime_ns) for path in toolkit.include_paths]
-        stored = cache.cached(json.dumps([toolkit.version, installed, job]), build) if is_complete else build()
+        installed = [caching.stamp(path) for path in (Path(toolkit.library._name), *toolkit.include_paths)]
+        switches = caching.switches("NVRTC_")
+        if is_complete and not re.search(r"-(pre-)?include\b(?!-path)", f"{self._options} {switches}"):
+            stored = caching.cached([toolkit.version, installed, switches, job], build)
+        else:  # a macro or a flag names a header, which only the compiler can follow
+            stored = build()
         symbols, image = stored.split(b"\n", 1)
         return Binary(image, json.loads(symbols))

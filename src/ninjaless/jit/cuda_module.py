@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from ninjaless.jit import cuda_signature, sources
+from ninjaless.jit import cuda_signature, sources, symbols
 from ninjaless.jit.advice import without_comments
 from ninjaless.jit.compiler import Compiler
 from ninjaless.jit.kernel import Kernel
 from ninjaless.jit.sources import PathLike
-from ninjaless.runtime.nvrtc import CompileError
+from ninjaless.runtime.nvrtc import Binary, CompileError
 
 
 def cuda(
     source: PathLike,
     *,
-    defines: Mapping[str, Any] | None = None,
+    defines: Mapping[str, object] | None = None,
     include_paths: Sequence[PathLike] = (),
     options: Sequence[str] = (),
     arch: str | None = None,
@@ -40,15 +40,18 @@ def cuda(
     if isinstance(source, str) and re.search(r"[\n{;]", source):
         gathered = sources.gather("<source>", source, Path.cwd(), folders)
     else:
-        path = Path(source).absolute()
+        path = sources.absolute(source)
         gathered = sources.gather(path.as_posix(), sources.read_text(path), path.parent, folders)
     return CudaModule(Compiler(gathered, flags, arch, cuda_signature.EPILOGUE))
 
 
 class CudaModule:
+    """Kernels run from the first image that was compiled if it has them, and so share the source's variables."""
+
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._kernels: dict[str, Kernel] = {}
+        self._first: Callable[[str], Binary] | None = None
         self._declared: dict[str, tuple[bool, list[str]]] = {}
         for text in (*compiler.sources.headers.values(), compiler.sources.text):
             if "__global__" in text:
@@ -71,6 +74,7 @@ class CudaModule:
                     raise
                 known = ", ".join(self._declared) or "none"
                 raise KeyError(f"{name!r} is no kernel; the source has: {known}") from error
+            self._warn_if_apart(self._kernels[name])
         return self._kernels[name]
 
     def __getattr__(self, name: str) -> Kernel:
@@ -84,16 +88,28 @@ class CudaModule:
         setattr(self, name, kernel)
         return kernel
 
+    def _warn_if_apart(self, kernel: Kernel) -> None:
+        is_apart = self._first and kernel.image() != self._first(self._compiler.arch).image
+        if is_apart and (variables := kernel.variables()):
+            warnings.warn(
+                f"{kernel.name} is compiled apart from the source's other kernels, so it has its own copy of "
+                f"{', '.join(variables)}. To share them, instantiate it in the source: "
+                f"template __global__ void {kernel.name}(its parameters);",
+                stacklevel=3,
+            )
+
     def _load(self, names: list[str]) -> None:
         expressions = [*names, *map(cuda_signature.description_of, names)]
         for_arch = functools.cache(functools.partial(self._compiler, expressions))
-        symbols = for_arch(self._compiler.arch).symbols
+        mangled = for_arch(self._compiler.arch).symbols
+        first = self._first = self._first or for_arch
 
         def binary(name: str, arch: str) -> tuple[bytes, str]:
-            return for_arch(arch).image, for_arch(arch).symbols[name]
+            image, symbol = first(arch).image, for_arch(arch).symbols[name]
+            return image if symbols.has_kernel(image, symbol) else for_arch(arch).image, symbol
 
         for name in names:
-            kinds = cuda_signature.kinds_in(symbols[cuda_signature.description_of(name)])
+            kinds = cuda_signature.kinds_in(mangled[cuda_signature.description_of(name)])
             _, labels = self._declared.get(name.partition("<")[0], (False, []))
             if len(set(labels)) != len(kinds):
                 labels = [f"argument_{index}" for index in range(len(kinds))]

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import functools
+import os
+import re
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ninjaless.jit import as_ops
+from ninjaless.jit import as_ops, symbols
 from ninjaless.jit.compiler import Compiler, has_gpu
-from ninjaless.jit.launching import Launchable, checked_shape
-from ninjaless.jit.parameters import ArgumentError, Kind, Pointer, Scalar
+from ninjaless.jit.launching import Extent, Launchable, checked_shape
+from ninjaless.jit.parameters import ArgumentError, Kind, Leaf, Pointer, Scalar
 from ninjaless.runtime.cubin import Shape
 
 _PLAIN_NUMBERS = {"bool": (bool,), "SymInt": (int,), "float": (float, int)}
 _MOST_SHAPES = 1024
+# A launch returns before its kernel runs, so it reports these only for work that was launched before it.
+_FAULTS = re.compile(
+    r"CUDA_ERROR_(ASSERT|ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS|INVALID_(ADDRESS_SPACE|PC)"
+    r"|HARDWARE_STACK_ERROR|LAUNCH_(FAILED|TIMEOUT))"
+)
+
+Launch = Callable[..., None]
 
 
 class Kernel(Launchable):
@@ -30,24 +40,22 @@ class Kernel(Launchable):
         binary: Callable[[str], tuple[bytes, str]],
     ) -> None:
         self.name, self.parameters, self.compiler, self.binary = name, parameters, compiler, binary
-        self.leaves = [leaf for name, kind in parameters for leaf in kind.leaves(name)]
-        self._launchers: dict[int, Any] = {}
-        self._shapes: dict[Any, Callable[..., Any]] = {}
+        self.leaves: Sequence[tuple[str, Leaf]] = [leaf for name, kind in parameters for leaf in kind.leaves(name)]
+        self._launchers: dict[int, Launch] = {}
+        self._shapes: dict[object, Launch] = {}
         self._quick = _quick_launch(parameters, self._launchers, self._launch_slowly)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(name for name, _ in self.parameters)})>"
 
-    def __getitem__(self, shape: tuple[Any, ...]) -> Callable[..., Any]:
+    def __getitem__(self, shape: tuple[Extent, ...]) -> Launch:
         try:
             return self._shapes[shape]
-        except (KeyError, TypeError) as miss:
-            is_hashable = isinstance(miss, KeyError)
-        launch: Any = super().__getitem__(shape)
-        launch = functools.partial(self._quick, checked_shape(*launch.args).packed())
+        except (KeyError, TypeError):
+            launch = functools.partial(self._quick, checked_shape(*self._parts_of(shape)).packed())
         if len(self._shapes) >= _MOST_SHAPES:
             self._shapes.clear()
-        if is_hashable:
+        if _is_constant(shape):
             self._shapes[shape] = launch
         return launch
 
@@ -58,11 +66,18 @@ class Kernel(Launchable):
         """
         return as_ops.KernelOp(self, name, mutates)
 
-    def _launch_slowly(self, shape: bytes, /, *arguments: Any, **named: Any) -> None:
+    def image(self) -> bytes:
+        return self.binary(self.compiler.arch)[0]
+
+    def variables(self) -> list[str]:
+        return symbols.variables(self.image(), self.compiler.sources)
+
+    def _launch_slowly(self, shape: bytes, /, *arguments: object, **named: object) -> None:
         self.run(Shape.unpacked(shape), self.flatten(arguments, named))
 
-    def run(self, shape: Shape, leaves: Sequence[Any]) -> None:
+    def run(self, shape: Shape, leaves: Sequence[object]) -> None:
         """Check every leaf, and launch."""
+        leaves = [kind.materialized(leaf) for (_, kind), leaf in zip(self.leaves, leaves, strict=True)]
         values = [
             value for (name, kind), leaf in zip(self.leaves, leaves, strict=True) for value in kind.pack(name, leaf)
         ]
@@ -74,16 +89,16 @@ class Kernel(Launchable):
         index = self._device_of(leaves)
         if shared_memory > (limit := driver.shared_memory_limit(index)):
             raise ArgumentError(f"the shared memory is {shared_memory} bytes; this GPU gives a block at most {limit}")
-        if index not in self._launchers:
-            formats = [kind.format for _, kind in self.parameters]
-            self._launchers[index] = launcher.launcher(*self.binary(self.compiler.arch_for(index)), index, formats)
-        if all(grid):
-            try:
+        try:
+            if index not in self._launchers:
+                formats = [kind.format for _, kind in self.parameters]
+                self._launchers[index] = launcher.launcher(*self.binary(self.compiler.arch_for(index)), index, formats)
+            if all(grid):
                 self._launchers[index](shape.packed(), *values)
-            except driver.DriverError as error:
-                raise driver.DriverError(f"{self.name}[{grid}, {block}, {shared_memory}] failed: {error}") from None
+        except driver.DriverError as error:
+            raise type(error)(_failure(f"{self.name}[{grid}, {block}, {shared_memory}]", str(error))) from None
 
-    def _device_of(self, leaves: Sequence[Any]) -> int:
+    def _device_of(self, leaves: Sequence[object]) -> int:
         devices = {
             name: leaf.device for (name, _), leaf in zip(self.leaves, leaves, strict=True) if isinstance(leaf, Tensor)
         }
@@ -94,18 +109,37 @@ class Kernel(Launchable):
         return torch.cuda.current_device() if first is None else first.index
 
 
-def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, Any], slowly: Any) -> Any:
+def _is_constant(shape: object) -> bool:
+    """A tensor can be a key too, but its value may change under it."""
+    return all(map(_is_constant, shape)) if isinstance(shape, tuple) else isinstance(shape, Integral)
+
+
+def _failure(launch: str, reason: str) -> str:
+    if (fault := _FAULTS.search(reason)) and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+        return (
+            f"an earlier kernel of this process, perhaps torch's, failed with {fault[0]}, so {launch} could not start. "
+            "To find that kernel, run again with CUDA_LAUNCH_BLOCKING=1"
+        )
+    return f"{launch} failed: {reason}"
+
+
+def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, Launch], slowly: Launch) -> Launch:
     """For plain pointers and numbers, the checks as straight-line code: a loop would cost a fifth of the launch.
 
     Whatever is not plainly right goes the slow way, which converts it or says what is wrong.
     """
     tests, values, devices = [], [], []
-    scope = {"Tensor": Tensor, "launchers": launchers, "slowly": slowly}
+    scope: dict[str, Any] = {"Tensor": Tensor, "launchers": launchers, "slowly": slowly}
     for slot, (_, kind) in enumerate(parameters):
         if isinstance(kind, Pointer) and kind.dtypes and kind.element_size == kind.dtypes[0].itemsize:
             scope[f"type{slot}"] = kind.dtypes[0]
             tests.append(f"type(a{slot}) is Tensor and a{slot}.dtype is type{slot} and a{slot}.is_contiguous()")
-            values.append(f"a{slot}.data_ptr()")
+            tests.append(
+                f"(p{slot} := a{slot}.data_ptr()) > a{slot}.storage_offset() * {kind.element_size}"
+            )  # not null
+            tests.append(f"not p{slot} % {kind.element_alignment}")
+            tests.append(f"not a{slot}.is_neg()")
+            values.append(f"p{slot}")
             devices.append(f"a{slot}.get_device()")
         elif isinstance(kind, Scalar) and not kind.format.endswith("s"):
             scope[f"type{slot}"] = _PLAIN_NUMBERS[kind.schema]

@@ -23,6 +23,13 @@ class ArgumentError(TypeError, ValueError, RuntimeError):
     """An argument does not fit its parameter. It is all three, as slangtorch's callers catch any of them."""
 
 
+def plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's. Reading a tensor that is on a GPU waits for it."""
+    if type(value) in (int, float, bool, tuple):
+        return value
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 class Kind:
     """A parameter's type. `format` is for `struct`, with its padding."""
 
@@ -32,7 +39,7 @@ class Kind:
     def leaves(self, name: str) -> list[tuple[str, Leaf]]:
         raise NotImplementedError
 
-    def flatten(self, name: str, value: Any) -> list[Any]:
+    def flatten(self, name: str, value: object) -> list[object]:
         raise NotImplementedError
 
     @property
@@ -46,14 +53,20 @@ class Leaf(Kind):
     def leaves(self, name: str) -> list[tuple[str, Leaf]]:
         return [(name, self)]
 
-    def flatten(self, name: str, value: Any) -> list[Any]:
+    def flatten(self, name: str, value: object) -> list[object]:
         return [value]
 
-    def pack(self, name: str, value: Any) -> Sequence[Any]:
+    def materialized(self, value: object) -> object:
+        """The value, or a copy with real memory behind it where the kernel could not tell the two apart."""
+        return value
+
+    def pack(self, name: str, value: object) -> Sequence[object]:
         raise NotImplementedError
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
+    if isinstance(value, Tensor) and value.is_nested:
+        return "a nested tensor"
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)} on {value.device}"
     return f"{value!r:.60}"
@@ -65,12 +78,17 @@ class Scalar(Leaf):
         self.format = _FORMATS.get(dtype, f"{dtype.itemsize}s")
         self.schema = "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "SymInt"
 
-    def pack(self, name: str, value: Any) -> Sequence[Any]:
+    def flatten(self, name: str, value: object) -> list[object]:
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ArgumentError(f"{name} is {_described(value)}, but the kernel takes one number")
+            return [value.item()]
+        return [plain(value)]
+
+    def pack(self, name: str, value: object) -> Sequence[object]:
         wanted = str(self.dtype).removeprefix("torch.")
         if not isinstance(value, Real if self.dtype.is_floating_point else Integral):
-            remedy = (
-                "use .item()" if isinstance(value, Tensor) else f"give a Python {self.schema.replace('SymInt', 'int')}"
-            )
+            remedy = f"give a Python {self.schema.replace('SymInt', 'int')}"
             raise ArgumentError(f"{name} is {_described(value)}, but the kernel takes {wanted}; {remedy}")
         number: Any = value
         if self.dtype.is_floating_point:
@@ -104,11 +122,34 @@ _FORMATS = {
 }
 
 
-def _check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], note: str = "") -> None:
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
+def _checked_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], note: str = "") -> Tensor:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
         raise ArgumentError(f"{name} is {_described(value)}; give a dense tensor")
     if dtypes and value.dtype not in dtypes:
         raise ArgumentError(f"{name} is {value.dtype}, but the kernel takes {dtypes[0]}{note}; use .to({dtypes[0]})")
+    return value
+
+
+def address_of(name: str, tensor: Tensor, alignment: int) -> int:
+    """Where a tensor's values are. Some tensors' are nowhere, and some differ from what the memory holds."""
+    if tensor.is_neg() or tensor.is_conj():
+        change, method = ("negated", "resolve_neg") if tensor.is_neg() else ("conjugated", "resolve_conj")
+        raise ArgumentError(f"{name} is a lazily {change} view, which a kernel would misread; use .{method}()")
+    if tensor._is_zerotensor():
+        raise ArgumentError(f"{name} is a ZeroTensor, which has no memory; use .clone()")
+    try:
+        address = tensor.data_ptr()
+        has_memory = tensor.untyped_storage().data_ptr() or not tensor.numel() or tensor.is_meta
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        raise ArgumentError(
+            f"{name} is a {type(tensor).__name__} with no memory of its own, as under vmap or torch.func, in a wrapper "
+            "such as DTensor, or once its storage is freed; give the plain tensor that holds its values"
+        )
+    if address % alignment:
+        raise ArgumentError(f"{name} is at {address:#x}, but must be aligned to {alignment} bytes; use .clone()")
+    return address
 
 
 @dataclass
@@ -121,18 +162,27 @@ class Pointer(Leaf):
     is_const: bool
     format, alignment, schema = "Q", 8, "Tensor?"
 
-    def pack(self, name: str, value: Any) -> Sequence[Any]:
+    def materialized(self, value: object) -> object:
+        if (
+            self.is_const
+            and isinstance(value, Tensor)
+            and (value.is_neg() or value.is_conj() or value._is_zerotensor())
+        ):
+            return value.clone()
+        return value
+
+    def pack(self, name: str, value: object) -> Sequence[object]:
         if value is None:
             return (0,)
-        _check_tensor(name, value, self.dtypes)
+        value = _checked_tensor(name, value, self.dtypes)
         if not value.is_contiguous():
             raise ArgumentError(f"{name} has strides {value.stride()}, but a pointer has none; use .contiguous()")
-        if value.nbytes % self.element_size or value.data_ptr() % self.element_alignment:
+        address = address_of(name, value, self.element_alignment)
+        if value.nbytes % self.element_size:
             raise ArgumentError(
-                f"{name} is {_described(value)}, but the kernel takes whole elements of {self.element_size} bytes, "
-                f"aligned to {self.element_alignment}; pad it, or .clone() a slice"
+                f"{name} is {_described(value)}, but the kernel takes elements of {self.element_size} bytes; pad it"
             )
-        return (value.data_ptr(),)
+        return (address,)
 
 
 @dataclass
@@ -146,14 +196,14 @@ class Opaque(Leaf):
     def __post_init__(self) -> None:
         self.format = f"{self.length}s"
 
-    def flatten(self, name: str, value: Any) -> list[Any]:
+    def flatten(self, name: str, value: object) -> list[object]:
         if not isinstance(value, bytes | ctypes.Structure) or len(bytes(value)) != self.length:
             raise ArgumentError(
                 f"{name} is {_described(value)}; give a ctypes.Structure or bytes of size {self.length}"
             )
         return [list(bytes(value))]
 
-    def pack(self, name: str, value: Any) -> Sequence[Any]:
+    def pack(self, name: str, value: Any) -> Sequence[object]:
         return (bytes(value),)
 
 
@@ -166,10 +216,16 @@ class View(Leaf):
     is_gradient: bool = False
     format, alignment, schema = f"Q{2 * MOST_DIMENSIONS + 1}I4x", 8, "Tensor?"
 
-    def pack(self, name: str, value: Any) -> Sequence[Any]:
+    def materialized(self, value: object) -> object:
+        """Autograd makes ZeroTensors, which a backward method passes on unawares."""
+        return value.clone() if self.is_gradient and isinstance(value, Tensor) and value._is_zerotensor() else value
+
+    def pack(self, name: str, value: object) -> Sequence[object]:
         if value is None and self.is_gradient:
             return (0,) * (2 * MOST_DIMENSIONS + 2)
-        _check_tensor(name, value, [self.dtype], " (Slang's gradients are always float32)" if self.is_gradient else "")
+        note = " (Slang's gradients are always float32)" if self.is_gradient else ""
+        value = _checked_tensor(name, value, [self.dtype], note)
+        address = address_of(name, value, min(16, value.itemsize * (1 if self.lanes == 3 else self.lanes)))
         shape, strides = value.shape, [stride * value.itemsize for stride in value.stride()]
         if len(shape) > MOST_DIMENSIONS:
             raise ArgumentError(f"{name} has {len(shape)} dimensions; reshape it to at most {MOST_DIMENSIONS}")
@@ -177,7 +233,7 @@ class View(Leaf):
             self._check_layout(name, value, strides)
         unused = (0,) * (MOST_DIMENSIONS - len(shape))
         # A stride is never used on an axis of length 1 or in an empty tensor, and may be of any size there.
-        return value.data_ptr(), *[s % VIEW_LIMIT for s in strides], *unused, *shape, *unused, len(shape)
+        return address, *[s % VIEW_LIMIT for s in strides], *unused, *shape, *unused, len(shape)
 
     def _check_layout(self, name: str, value: Tensor, strides: list[int]) -> None:
         span = value.itemsize + sum((size - 1) * stride for size, stride in zip(value.shape, strides, strict=True))
@@ -185,13 +241,10 @@ class View(Leaf):
             raise ArgumentError(f"{name} spans {span} bytes, and a TensorView must be under 4 GiB; launch on slices")
         if any(size > 1 and not stride for size, stride in zip(value.shape, strides, strict=True)):
             raise ArgumentError(f"{name} is a broadcast view, with strides {value.stride()}; use .contiguous()")
-        alignment = value.itemsize * (self.lanes if self.lanes != 3 else 1)
-        if self.lanes > 1 and not (
-            value.is_contiguous() and value.shape[-1:] == (self.lanes,) and value.data_ptr() % min(alignment, 16) == 0
-        ):
+        if self.lanes > 1 and not (value.is_contiguous() and value.shape[-1:] == (self.lanes,)):
             raise ArgumentError(
                 f"{name} is {_described(value)}, but the kernel takes vectors of {self.lanes}; "
-                f"give a contiguous, aligned tensor whose last dimension is {self.lanes}"
+                f"give a contiguous tensor whose last dimension is {self.lanes}"
             )
 
 
@@ -208,10 +261,11 @@ class Aggregate(Kind):
     def leaves(self, name: str) -> list[tuple[str, Leaf]]:
         return [leaf for member, kind in self.members for leaf in kind.leaves(name + member)]
 
-    def flatten(self, name: str, value: Any) -> list[Any]:
-        if not isinstance(value, tuple | list) or len(value) != len(self.members):
+    def flatten(self, name: str, value: object) -> list[object]:
+        items = plain(value) if getattr(value, "shape", ())[:1] == (len(self.members),) else value
+        if not isinstance(items, tuple | list) or len(items) != len(self.members):
             raise ArgumentError(f"{name} is {_described(value)}; give a sequence of {len(self.members)}")
-        pairs = zip(self.members, value, strict=True)
+        pairs = zip(self.members, items, strict=True)
         return [leaf for (member, kind), item in pairs for leaf in kind.flatten(name + member, item)]
 
 
@@ -222,15 +276,15 @@ def array(element: Kind, length: int, alignment: int = 1) -> Aggregate:
 class Struct(Aggregate):
     """A tuple in field order, or a dict."""
 
-    def __init__(self, fields: Sequence[tuple[str, Kind]]) -> None:
+    def __init__(self, name: str, fields: Sequence[tuple[str, Kind]]) -> None:
         super().__init__([(f".{field}", kind) for field, kind in fields])
-        self._fields = [field for field, _ in fields]
+        self.name, self.fields = name, [field for field, _ in fields]
 
-    def flatten(self, name: str, value: Any) -> list[Any]:
+    def flatten(self, name: str, value: object) -> list[object]:
         if isinstance(value, Mapping):
-            if sorted(value) != sorted(self._fields):
-                raise ArgumentError(f"{name} has the keys {list(value)}; give exactly {self._fields}")
-            value = [value[field] for field in self._fields]
+            if sorted(value) != sorted(self.fields):
+                raise ArgumentError(f"{name} has the keys {list(value)}; give exactly {self.fields}")
+            value = [value[field] for field in self.fields]
         return super().flatten(name, value)
 
 
@@ -241,17 +295,19 @@ class DiffView(Aggregate):
         super().__init__([("", View(dtype)), (".grad", View(torch.float32, is_gradient=True))])
         self._is_derivative = is_derivative
 
-    def flatten(self, name: str, value: Any) -> list[Any]:
-        pair: list[Any] = [*value, None] if isinstance(value, tuple | list) else [value, None]
+    def flatten(self, name: str, value: object) -> list[object]:
+        pair: list[object] = [*value, None] if isinstance(value, tuple | list) else [value, None]
         if len(pair) not in (2, 3) or not isinstance(pair[0], Tensor):
             raise ArgumentError(f"{name} is {_described(value)}; give a tensor, or (tensor, gradient)")
         tensor, gradient = pair[0], pair[1]
+        if isinstance(gradient, tuple) and len(gradient) == 1:  # as Slang declares it: a struct of one view
+            (gradient,) = gradient
         if self._is_derivative:
             check_gradient(f"{name}.grad", tensor, gradient)
         return [tensor, gradient]
 
 
-def check_gradient(name: str, tensor: Tensor, gradient: Any) -> None:
+def check_gradient(name: str, tensor: Tensor, gradient: object) -> None:
     if gradient is None:
         raise ArgumentError(f"{name} is missing, and a derivative kernel uses it; give (tensor, gradient)")
     if not isinstance(gradient, Tensor) or gradient.shape != tensor.shape:

@@ -1,4 +1,4 @@
-"""Slang to CUDA C++, behind the cache."""
+"""Slang to C++, behind the cache."""
 
 from __future__ import annotations
 
@@ -6,29 +6,43 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from ninjaless.jit import caching
 from ninjaless.jit.advice import printable
-from ninjaless.jit.sources import PathLike
-from ninjaless.runtime import cache
+from ninjaless.jit.sources import PathLike, absolute
 from ninjaless.runtime.nvrtc import CompileError
 
 _WORKER = Path(__file__).with_name("slang_worker.py")
 _LIBRARIES = ["slang-compiler.dll", "slang.dll"] if sys.platform == "win32" else ["libslang-compiler.*", "libslang.*"]
 # The library's default for matrices is not slangc's, and would transpose them.
-_FLAGS = ["-target", "cuda", "-ignore-capabilities", "-matrix-layout-column-major"]
+_FLAGS = ["-ignore-capabilities", "-matrix-layout-column-major"]
+_DIAGNOSTIC = re.compile(
+    r"^(?=(?:.*\(\d+(?:, *\d+)?\): )?(?:fatal |internal )?(?:error|warning)(?:\[| \d+:|:))", re.MULTILINE
+)
+
+Reflected = dict[str, Any]  # a type: its "name", and an array's "length" and "of", or a struct's "fields"
+Declared = list[tuple[str, Reflected]]
+
+
+class Translation(TypedDict):
+    code: str
+    files: list[str]  # the sources
+    digests: dict[str, str | None]  # of every path that the compiler tried
+    kernels: dict[str, Declared | None]  # by symbol; a derivative has no declaration
 
 
 def find_library(compiler: PathLike | None) -> Path:
     """The compiler's library: beside a given slangc, or else in slangtorch's wheel, which is not imported."""
     given = compiler or os.environ.get("SLANGC_PATH")
     if given:
-        path = Path(given).resolve()
+        path = absolute(given).resolve()
         folder = path if path.is_dir() else path.parent
     elif (spec := importlib.util.find_spec("slangtorch")) and spec.origin:
         folder = Path(spec.origin).with_name("bin")
@@ -46,37 +60,42 @@ def find_library(compiler: PathLike | None) -> Path:
     )
 
 
-def translate(path: Path, flags: Sequence[str], library: Path) -> dict[str, Any]:
-    """What `slang_worker.py` returns. An entry is good while every file that went into it is unchanged."""
-    job = {"library": str(library), "arguments": [str(path), *_FLAGS, *flags]}
-    key = json.dumps([job, library.stat().st_size, library.stat().st_mtime_ns, _digest(_WORKER)])
+def translate(path: Path, flags: Sequence[str], library: Path, target: str = "cuda") -> Translation:
+    """An entry of the cache is good while every path that the compiler tried holds what it did."""
+    arguments = [str(path), "-target", target, *_FLAGS, *flags]
+    tools = [caching.stamp(each) for each in (library, *sorted(library.parent.glob("*slang-glsl-module*.[sd]*")))]
 
     def is_current(stored: bytes) -> bool:
         return all(_digest(Path(file)) == digest for file, digest in json.loads(stored)["digests"].items())
 
-    return json.loads(cache.cached(key, lambda: json.dumps(_run_worker(job)).encode(), is_current))
+    inputs = [arguments, tools, caching.switches("SLANG_"), _digest(_WORKER)]
+    return json.loads(caching.cached(inputs, lambda: _run_worker(library, arguments), is_current))
 
 
-def _run_worker(job: dict[str, Any]) -> dict[str, Any]:
+def _run_worker(library: Path, arguments: list[str]) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
-        result_file, began = Path(scratch, "result.json"), Path(scratch).stat().st_mtime_ns
-        request = json.dumps({**job, "result": str(result_file)}).encode()
+        result_file = Path(scratch, "result.json")
+        request = json.dumps({"library": str(library), "arguments": arguments, "result": str(result_file)}).encode()
         worker = subprocess.run(
             [sys.executable, "-I", "-S", str(_WORKER)], input=request, capture_output=True, check=False
         )
         if worker.returncode:
             output = printable(worker.stderr.decode(errors="replace")[-2000:])
-            raise CompileError(
-                f"{job['arguments'][0]}: the Slang compiler stopped with status {worker.returncode}\n{output}"
-            )
-        result, ended = json.loads(result_file.read_bytes()), result_file.stat().st_mtime_ns
-    if "error" in result:
-        raise CompileError(printable(result["error"]))
-    files = [Path(file).absolute() for file in result["files"]]
-    # A file that was saved during the compile gets no digest, so the next load compiles again.
-    result["digests"] = {str(f): "" if began < f.stat().st_mtime_ns <= ended else _digest(f) for f in files}
+            raise CompileError(f"{arguments[0]}: the Slang compiler stopped with status {worker.returncode}\n{output}")
+        result = result_file.read_bytes()
+    if (log := json.loads(result).get("error")) is not None:
+        raise CompileError(_errors_first(printable(log)))
     return result
 
 
+def _errors_first(log: str) -> str:
+    """Each diagnostic keeps its quoted source and its notes."""
+    diagnostics = [each.rstrip() for each in _DIAGNOSTIC.split(log) if each.strip()]
+    return "\n".join(sorted(diagnostics, key=lambda each: bool(re.match(r"(.*\): )?warning", each))))
+
+
 def _digest(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,8 +16,10 @@ from ninjaless.jit.advice import without_comments
 from ninjaless.jit.compiler import Compiler
 from ninjaless.jit.kernel import Kernel
 from ninjaless.jit.launching import Launchable
-from ninjaless.jit.parameters import DiffView, Kind, Scalar, Struct, View, array
+from ninjaless.jit.parameters import DiffView, Kind, Opaque, Scalar, Struct, View, array
+from ninjaless.jit.slang_compiler import Declared, Reflected, Translation
 from ninjaless.jit.sources import PathLike
+from ninjaless.runtime.cubin import parameter_sizes
 
 _SCALARS = {
     "bool": torch.bool,
@@ -33,12 +35,13 @@ _SCALARS = {
 }
 # Slang's prelude includes a type's header only under its macro.
 _MACRO_OF_TYPE = {"__half": "HALF", "__nv_bfloat16": "BF16", "__nv_fp8": "FP8"}
+_Kernel = TypeVar("_Kernel", bound=Kernel)
 
 
 def slang(
     path: PathLike,
     *,
-    defines: Mapping[str, Any] | None = None,
+    defines: Mapping[str, object] | None = None,
     include_paths: Sequence[PathLike] = (),
     options: Sequence[str] = (),
     slang_options: Sequence[str] = (),
@@ -58,17 +61,18 @@ def slang(
     Returns:
         A module whose attributes are the kernels, and a named tuple for each struct that they take.
     """
-    path = Path(path).absolute()
+    path = sources.absolute(path)
     sources.read_text(path)
     flags, folders = sources.with_options(slang_options, defines, include_paths)
     flags += [flag for folder in folders for flag in ("-I", str(folder))]
-    translation = slang_compiler.translate(path, flags, slang_compiler.find_library(compiler))
+    translate = functools.partial(slang_compiler.translate, path, flags, slang_compiler.find_library(compiler))
+    translation = translate("cuda")
     code = translation["code"]
     own_code = code[code.index("struct TensorView") :]
     macros = {f"SLANG_CUDA_ENABLE_{macro}": 1 for name, macro in _MACRO_OF_TYPE.items() if name in own_code}
     flags, more_folders = sources.with_options(options, macros, ())
     gathered = sources.gather(f"{path.as_posix()}.cu", code, path.parent, [*folders, *more_folders])
-    return SlangModule(translation, Compiler(gathered, flags, arch))
+    return SlangModule(translation, Compiler(gathered, flags, arch), translate)
 
 
 class SlangKernel(Kernel):
@@ -101,17 +105,19 @@ class SlangKernel(Kernel):
 
 
 class SlangModule:
-    def __init__(self, translation: dict[str, Any], compiler: Compiler) -> None:
-        self._compiler, self._symbols = compiler, translation["kernels"]
+    """All kernels run from one image. `translate` gives the same file for another of Slang's targets."""
+
+    def __init__(self, translation: Translation, compiler: Compiler, translate: Callable[[str], Translation]) -> None:
+        self._compiler, self._symbols, self._translate = compiler, translation["kernels"], translate
         self._for_arch = functools.cache(functools.partial(compiler, list(self._symbols)))
         self._for_arch(compiler.arch)
         # Reflection lists no attributes, and no enum's underlying type.
-        text = "\n".join(without_comments(sources.read_text(Path(file))) for file in translation["digests"])
+        text = "\n".join(without_comments(sources.read_text(Path(file))) for file in translation["files"])
         exports = re.findall(r'PyExport\s*\(\s*"(\w+)"\s*\)[^{};]*?\bstruct\s+(\w+)', text)
         self._exported = {struct: name for name, struct in exports}
         self._enums = dict(re.findall(r"\benum\s+(?:class\s+)?(\w+)\s*(?::\s*(\w+))?", text))
         self._host_functions = re.findall(r"\bTorchEntryPoint\b[^{};]*?(\w+)\s*\([^{};]*\{", text)
-        self._members: dict[str, Any] = {}
+        self._members: dict[str, object] = {}
         for symbol, declared in self._symbols.items():
             if declared is not None:
                 kernel = self._kernel(SlangKernel, symbol, declared, is_derivative=False)
@@ -129,14 +135,21 @@ class SlangModule:
             f"{name!r} is no kernel or struct; the module has: {', '.join(vars(self).get('_members', ())) or 'none'}"
         )
 
-    def _kernel(self, kernel_class: Any, symbol: str, declared: list[Any], is_derivative: bool) -> Any:
-        def binary(arch: str) -> tuple[bytes, str]:
-            return self._for_arch(arch).image, self._for_arch(arch).symbols[symbol]
-
+    def _kernel(self, kernel_class: type[_Kernel], symbol: str, declared: Declared, is_derivative: bool) -> _Kernel:
         parameters = [(name, self._kind(reflected, is_derivative)) for name, reflected in declared]
+        binary = functools.partial(self._binary, symbol)
         return kernel_class(symbol.removeprefix("__kernel__"), parameters, self._compiler, binary)
 
-    def _kind(self, reflected: dict[str, Any], is_derivative: bool) -> Kind:
+    def _taking_bytes(self, symbol: str) -> Kernel:
+        """The kernel for a caller that has laid out the arguments itself."""
+        sizes = parameter_sizes(*self._binary(symbol, self._compiler.arch))
+        parameters = [(f"argument_{index}", Opaque(size, 1)) for index, size in enumerate(sizes)]
+        return Kernel(symbol, parameters, self._compiler, functools.partial(self._binary, symbol))
+
+    def _binary(self, symbol: str, arch: str) -> tuple[bytes, str]:
+        return self._for_arch(arch).image, self._for_arch(arch).symbols[symbol]
+
+    def _kind(self, reflected: Reflected, is_derivative: bool) -> Kind:
         """Vectors and matrices are plain arrays in a kernel's parameters: unaligned, and row after row."""
         name = reflected["name"]
         if "of" in reflected:
@@ -145,7 +158,7 @@ class SlangModule:
             bare = re.sub(r"<.*", "", name).rpartition(".")[2]
             public, fields = self._exported.get(bare, bare), [field for field, _ in reflected["fields"]]
             self._members.setdefault(public, collections.namedtuple(public, fields, rename=True))
-            return Struct([(field, self._kind(inner, is_derivative)) for field, inner in reflected["fields"]])
+            return Struct(public, [(field, self._kind(inner, is_derivative)) for field, inner in reflected["fields"]])
         match re.split(r"[<>, ]+", name.rstrip(">")):
             case ["DiffTensorView", element, "AtomicAdd"] if element in _SCALARS:
                 return DiffView(_SCALARS[element], is_derivative)
@@ -165,10 +178,9 @@ class SlangModule:
             f"a kernel takes {name}, which has no Python value; use scalars, vectors, structs and tensor views"
         )
 
-    def _refuse_host_function(self, name: str, *_: Any, **__: Any) -> None:
+    def _refuse_host_function(self, name: str, *_: object, **__: object) -> None:
         lines = [
-            f"    module.{kernel.name}({', '.join(f'{p}=...' for p, _ in kernel.parameters)})"
-            ".launchRaw(blockSize=(256, 1, 1), gridSize=(blocks, 1, 1))"
+            f"    module.{kernel.name}[grid, block]({', '.join(f'{p}=...' for p, _ in kernel.parameters)})"
             for kernel in self._members.values()
             if isinstance(kernel, Kernel)
         ]

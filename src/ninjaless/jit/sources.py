@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import charset_normalizer
 
+from ninjaless.jit.parameters import plain
+
 SIZE_LIMIT = 64 * 2**20
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)(?:"([^"\n]+)"|<([^>\n]+)>|([A-Za-z_]))', re.MULTILINE)
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)(?:"([^"\n]+)"|<([^>\n]+)>|(\S))', re.MULTILINE)
 _PROBE = re.compile(r'__has_include\s*\(\s*["<]([^">\n]+)')
 
 PathLike = str | os.PathLike[str]
@@ -27,6 +29,10 @@ class Sources(NamedTuple):
     is_complete: bool  # false if a macro names a header, which only the compiler can follow
 
 
+def absolute(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def read_text(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"{str(path)!r} is no file")
@@ -37,26 +43,27 @@ def read_text(path: Path) -> str:
 
 
 def with_options(
-    options: Sequence[str], defines: Mapping[str, Any] | None, include_paths: Sequence[PathLike]
+    options: Sequence[str], defines: Mapping[str, object] | None, include_paths: Sequence[PathLike]
 ) -> tuple[list[str], list[Path]]:
     """A compiler's flags, and the folders to search. Those given as flags count too, or edits there would go unseen."""
     for name, given in (("options", options), ("include_paths", include_paths)):
         if isinstance(given, str | os.PathLike):
             raise ValueError(f"{name} is {given!r}; give a list")
     for path in include_paths:
-        if not Path(path).is_dir():
+        if not absolute(path).is_dir():
             raise ValueError(f"include_paths has {str(path)!r}, which is no folder")
     flags, folders, remaining = [], list(include_paths), iter(options)
     for option in remaining:
-        if found := re.fullmatch(r"(?:-I|--include-path=?)(.*)", option):
+        if found := re.fullmatch(r"(?:-I|--include-path)=?(.*)", option):
             folders.append(found[1] or next(remaining, "."))
         else:
             flags.append(option)
     for name, value in (defines or {}).items():
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"defines has the name {name!r}; give a C identifier")
+        value = plain(value)
         flags.append(f"-D{name}" if value is None else f"-D{name}={int(value) if isinstance(value, bool) else value}")
-    return flags, [Path(folder).absolute() for folder in folders]
+    return flags, [absolute(folder) for folder in folders]
 
 
 def gather(name: str, text: str, home: Path, include_paths: Sequence[Path]) -> Sources:
