@@ -1,9 +1,15 @@
 import importlib.util
+import shutil
 import sys
 
+import numpy
 import pytest
 import torch
 
+from ninjaless import jit
+from ninjaless.jit import slang_compiler
+from ninjaless.jit.kernel import Kernel
+from ninjaless.runtime.cubin import Shape
 from tests.jit.test_slang import KERNELS
 from tests.processes import run_python
 
@@ -12,15 +18,29 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("slangtorch"), reason="needs slangtorch"),
 ]
 ONE_BLOCK = {"blockSize": (32, 1, 1), "gridSize": (1, 1, 1)}
+HOST = """
+[CudaKernel] void scale(TensorView<float> x, TensorView<float> out, float factor)
+{
+    out[cudaThreadIdx().x] = x[cudaThreadIdx().x] * factor + OFFSET;
+}
+[TorchEntryPoint] TorchTensor<float> scaled(TorchTensor<float> x, float factor)
+{
+    var out = TorchTensor<float>.zerosLike(x);
+    __dispatch_kernel(scale, uint3(1, 1, 1), uint3(x.size(0), 1, 1))(x, out, factor);
+    return out;
+}
+"""
 
 
 @pytest.fixture
-def module(enable):
+def slangtorch(enable):
     enable("slangtorch")
-    import slangtorch
+    return importlib.import_module("slangtorch")
 
+
+@pytest.fixture
+def module(slangtorch):
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler", "-fPIC", "-DUNUSED=1"]
-    slangtorch.clearShaderCaches()
     return slangtorch.loadModule(str(KERNELS), defines={"N": 2}, skipNinjaCheck=True, extraCudaFlags=flags)
 
 
@@ -51,13 +71,88 @@ def test_mistakes_raise_what_slangtorch_raises(module):
         module.square(input=x.long(), factor=1.0, output=x).launchRaw(**ONE_BLOCK)
     with pytest.raises(NotImplementedError, match="launchRaw"):
         module.square(input=x, factor=1.0, output=x).autoLaunch((4, 1, 1))
-    with pytest.raises(NotImplementedError, match="TorchEntryPoint"):
-        module.onTheHost(x)
 
 
 def test_a_forgotten_launch_is_reported(module, capsys):
     module.squareHalf(values=torch.zeros(4))
-    assert "squareHalf was never launched" in capsys.readouterr().out
+    assert "('squareHalf') was never launched" in capsys.readouterr().out
+
+
+def test_slangtorchs_own_classes_stand(slangtorch, module):
+    from slangtorch.util.builtin_wrappers import DiffTensorView
+    from slangtorch.util.wrapper import WrappedFunction
+
+    assert "torch.utils.cpp_extension" in sys.modules
+    assert (type(module.square), type(module.square.bwd_wrapped_fn)) == (WrappedFunction, WrappedFunction)
+    assert (module.square.argnames, module.DiffTensorView) == (("input", "factor", "output"), DiffTensorView)
+    assert [public for public, _ in module.square.argwrappers] == [DiffTensorView, None, DiffTensorView]
+    assert module.echo.argwrappers[1][0] is module.Settings
+    assert slangtorch.slangtorch.makeOptionsList({"N": 2}) == ["-DN=2"]
+
+
+def test_what_a_program_installs_runs(slangtorch, module, monkeypatch):
+    seen, x = [], torch.zeros(4)
+    monkeypatch.setattr(module.square, "fn_handle", lambda *given: seen.append(given[:2]))
+    module.square(input=x, factor=1.0, output=x).launchRaw((32, 1, 1), (2, 1, 1))
+    monkeypatch.setattr(type(module.square), "__call__", lambda self, **_: seen.append(self.fn_name))
+    module.square.bwd()
+    monkeypatch.setattr(slangtorch.slangtorch, "wrapModule", lambda raw: seen.append(raw.__name__))
+    slangtorch.loadModule(str(KERNELS), defines={"N": 2})
+    assert seen == [((32, 1, 1), (2, 1, 1)), "square_bwd_diff", "kernels"]
+
+
+def test_numpys_numbers_and_slangtorchs_raw_arguments_arrive(module, monkeypatch):
+    launches, (x, gradient) = [], torch.zeros(2, 1)
+    monkeypatch.setattr(Kernel, "run", lambda _, shape, leaves: launches.append((shape, leaves)))
+    launch = module.square.bwd(input=(x, gradient), factor=torch.tensor(2.0), output=(x, gradient))
+    launch.launchRaw(blockSize=(numpy.int32(32), 1, 1), gridSize=(torch.tensor(2), 1, 1))
+    module.square.bwd_wrapped_fn.fn_handle((32, 1, 1), (2, 1, 1), (x, (gradient,)), 2.0, (x, (gradient,)))
+    assert launches == [(Shape((2, 1, 1), (32, 1, 1), 0), [x, gradient, 2.0, x, gradient])] * 2
+
+
+@pytest.mark.parametrize("clear", ["clearPersistentShaderCache", "clearShaderCaches"])
+def test_clearing_has_a_module_compiled_again(slangtorch, clear, tmp_path, monkeypatch):
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path))
+    (tmp_path / "k.slang").write_text("[CudaKernel] void k(int n) {}")
+    slangtorch.loadModule(tmp_path / "k.slang")
+    monkeypatch.setattr(slang_compiler, "_run_worker", lambda *_: 1 / 0)
+    slangtorch.loadModule(tmp_path / "k.slang")
+    getattr(slangtorch, clear)()
+    with pytest.raises(ZeroDivisionError):
+        slangtorch.loadModule(tmp_path / "k.slang")
+
+
+@pytest.mark.parametrize(("release", "is_fast"), [("1.2.7", False), ("1.2.8", True)])
+def test_math_is_as_fast_as_the_release_had_it(slangtorch, enable, release, is_fast, monkeypatch):
+    monkeypatch.setattr(slangtorch.slangtorch, "versionCode", release)
+    monkeypatch.setattr(jit, "slang", lambda *_, options, **__: sys.exit("--use_fast_math" in options))
+    enable("slangtorch")
+    with pytest.raises(SystemExit, match=str(is_fast)):
+        slangtorch.loadModule(KERNELS)
+
+
+def test_host_code_with_no_toolchain_gives_the_command(slangtorch, tmp_path, monkeypatch):
+    (tmp_path / "host.slang").write_text(HOST)
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "--fast"])
+    scaled = slangtorch.loadModule(tmp_path / "host.slang", defines={"OFFSET": 0}).scaled
+    with pytest.raises(RuntimeError, match=r"\n  ninjaless build ninjaless run --as slangtorch \S+ train.py --fast$"):
+        scaled(torch.zeros(4), 2.0)
+    with pytest.raises(ValueError, match="an argument of scaled is a lazily negated view"):
+        scaled(torch.tensor([1j]).conj().imag, 2.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("ninja") or not shutil.which("c++"), reason="needs ninja and a C++ compiler")
+def test_host_code_launches_the_kernels_that_were_loaded_with_it(slangtorch, tmp_path, monkeypatch):
+    (path := tmp_path / "host.slang").write_text(HOST)
+    first, second = (slangtorch.loadModule(path, defines={"OFFSET": offset}) for offset in (10, 20))
+    path.unlink()
+    x = torch.arange(3.0, device="cuda")
+    assert first.scaled(x, 2.0).tolist() == [10, 12, 14]
+    monkeypatch.setenv("PATH", "")  # it is built now
+    assert second.scaled(x, 3.0).tolist() == [20, 23, 26]
 
 
 @pytest.mark.gpu
@@ -71,3 +166,7 @@ def test_launches_and_derivatives(module):
     assert (x_grad.tolist(), out_grad.tolist()) == ([0, 4, 16, 36], [0] * 4)
     module.square.bwd(input=x, factor=1, output=(out, out_grad.fill_(1))).launchRaw(**ONE_BLOCK)
     assert (x.tolist(), out_grad.tolist()) == ([0, 1, 2, 3], [0] * 4)
+    module.square.bwd(
+        input=(x, x_grad.zero_()), factor=1, output=(out, torch._efficientzerotensor(4, device="cuda"))
+    ).launchRaw(**ONE_BLOCK)
+    assert x_grad.tolist() == [0] * 4
