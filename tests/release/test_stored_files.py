@@ -1,5 +1,7 @@
 """What each release stored must open in every later one. Run this module with `python -m` to add this release's."""
 
+import functools
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +9,7 @@ from torch import nn
 
 import ninjaless
 from ninjaless import attention, quant, sparse
+from tests.attention.test_pytorch_features import Model as EveryAttention
 from tests.processes import ROOT
 
 RELEASES = ROOT / "tests" / "data" / "released"
@@ -51,20 +54,104 @@ def from_the_state_dict(folder):
     return model
 
 
-@pytest.mark.parametrize("opened", [from_the_checkpoint, from_the_state_dict])
-@pytest.mark.parametrize("release", ["0.1.0"])
-def test_it_opens_whole(release, opened, device):
-    model, recorded = opened(RELEASES / release).eval().to(device), load_file(RELEASES / release / "run.safetensors")
+def from_the_pickle(folder):
+    model = Everything()
+    for name, child in unpickled(folder / "modules.pt").items():
+        setattr(model, name, child)
+    return model
+
+
+class QuantizedLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        whole = Everything().quantized()
+        self.stem, self.heads = whole.stem, whole.heads
+
+    def forward(self, image):
+        return torch.cat([head(self.stem(image).flatten()) for head in self.heads])
+
+
+class FixedVoxels(nn.Module):
+    """A program can hold sparse layers whose maps are already built."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(sparse.Conv3d(4, 4), sparse.Conv3d(4, 4, 2, 2), sparse.ConvTranspose3d(4, 2))
+        self.with_features = sparse.SparseTensor(torch.zeros(32, 4), torch.ones(1, 4, 4, 2).nonzero()).with_features
+
+    def forward(self, features):
+        return self.layers(self.with_features(features)).features
+
+
+PROGRAMS = {
+    "attention": (EveryAttention, (1, 8, 8, 32)),
+    "quant": (QuantizedLayers, (1, 16, 4, 8)),
+    "sparse": (FixedVoxels, (32, 4)),
+}
+each_release = pytest.mark.parametrize("folder", [RELEASES / "0.1.0"], ids=lambda folder: folder.name)
+unpickled = functools.partial(torch.load, weights_only=False)
+assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5, check_device=False)
+
+
+def output_and_gradient(program, x):
+    out = program(x := x.detach().requires_grad_())
+    return out.detach(), *torch.autograd.grad(out.square().sum(), x)
+
+
+@each_release
+@pytest.mark.parametrize("opened", [from_the_checkpoint, from_the_state_dict, from_the_pickle])
+def test_a_model_opens_whole(folder, opened, device):
+    model, recorded = opened(folder).eval().to(device), load_file(folder / "run.safetensors")
     assert [head.format for head in model.heads] == list(FORMATS)
     assert [head.rounds_to_float8 for head in model.heads] == [format == "float8_e4m3fn" for format in FORMATS]
     with torch.backends.cudnn.flags(allow_tf32=False):
-        torch.testing.assert_close(model(recorded["input"].to(device)).cpu(), recorded["output"], rtol=1e-4, atol=1e-5)
+        assert_close(model(recorded["input"].to(device)), recorded["output"])
 
 
-if __name__ == "__main__":
-    (folder := RELEASES / ninjaless.__version__).mkdir(parents=True)
+@each_release
+def test_a_sparse_tensor_opens_with_the_grid_that_it_was_strided_from(folder, device):
+    x, up, expected = unpickled(folder / "sparse_tensor.pt")
+    out = up.to(device)(x.to(device))
+    assert (x.shape, x.stride, out.shape, out.stride) == ((2, 2, 1), (2, 2, 2), (4, 4, 2), (1, 1, 1))
+    assert_close((out.features, out.coordinates), expected)
+
+
+@each_release
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="torch 2.11 exported them")
+def test_an_exported_program_opens(folder, name):
+    program, (x, *expected) = torch.export.load(folder / f"{name}.pt2"), unpickled(folder / f"{name}_run.pt")
+    assert "ninjaless" in str(program.graph)
+    assert_close(output_and_gradient(program.module(), x), expected)
+
+
+def store_model(folder):
     model, image = Everything().quantized(), torch.randn(1, 16, 4, 8)
     model(image)  # so that the norm has statistics
     quant.save(model, folder / "checkpoint", max_shard_bytes=8000)
     save_file(model.state_dict(), folder / "state_dict.safetensors")
     save_file({"input": image, "output": model.eval()(image).detach()}, folder / "run.safetensors")
+
+
+def store_pickles(folder):
+    torch.save(nn.ModuleDict(from_the_state_dict(folder).named_children()), folder / "modules.pt")
+    with torch.no_grad():
+        fine = sparse.SparseTensor(torch.randn(32, 4), torch.ones(1, 4, 4, 2).nonzero(), (4, 4, 2))
+        out = (up := sparse.ConvTranspose3d(4, 2))(x := sparse.Conv3d(4, 4, 2, 2)(fine))
+    torch.save((x, up, (out.features, out.coordinates)), folder / "sparse_tensor.pt")
+
+
+def store_programs(folder):
+    for name, (kind, shape) in PROGRAMS.items():
+        model, x = kind(), torch.randn(shape)
+        torch.save((x, *output_and_gradient(model, x)), folder / f"{name}_run.pt")
+        program = torch.export.export(model, (x.requires_grad_(),), strict=False)
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it names this machine's folders
+        torch.export.save(program, folder / f"{name}.pt2")
+
+
+if __name__ == "__main__":
+    (folder := RELEASES / ninjaless.__version__).mkdir(parents=True)
+    for store in (store_model, store_pickles, store_programs):
+        store(folder)
