@@ -58,13 +58,10 @@ class Problem:
         if ours["out"].dtype == torch.float64:
             torch.testing.assert_close(ours, exact, rtol=1e-9, atol=1e-11)
             return
-        ways = [self.dense] if self.op == "unfused_attention" else [self.dense, self.fused]
-        pytorch = [self.results(way, gradients=gradients) for way in ways]
+        pytorch = self.results(self.dense, gradients=gradients)
         assert ours["out"].is_contiguous()
         for name in ours:
-            assert_as_good_as_pytorch(
-                f"{name} of {self.settings}", ours[name], exact[name], *(p[name] for p in pytorch)
-            )
+            assert_as_good_as_pytorch(f"{name} of {self.settings}", ours[name], exact[name], pytorch[name])
 
 
 def random_tensor(rng, shape, dtype, device, layouts):

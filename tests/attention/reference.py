@@ -37,7 +37,7 @@ def dense_bias(bias, lengths, kernel_size, dilation):
     coordinates = torch.tensor(list(itertools.product(*map(range, lengths))), device=bias.device)
     offsets = (coordinates[None] - coordinates[:, None]).unbind(-1)
     index = [(o // d + k - 1).clamp(0, 2 * k - 2) for o, k, d in zip(offsets, kernel_size, dilation, strict=True)]
-    return bias[(slice(None), *index)]
+    return _precise(bias)[(slice(None), *index)]
 
 
 @functools.cache
@@ -61,20 +61,66 @@ def sliding_tile_mask(window, canvas, tile, text_length, length, rows=None):
     return mask
 
 
+class _Rounded(torch.autograd.Function):
+    """Rounds a value to one dtype, and its gradient to another."""
+
+    @staticmethod
+    def forward(x, dtype, grad_dtype):
+        return x.to(dtype).to(x.dtype).clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, _):
+        ctx.dtype = inputs[2]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.to(ctx.dtype).to(grad.dtype), None, None
+
+
+def _precise(tensor):
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class _FlashRoundings(torch.autograd.Function):
+    """softmax(scores) @ v and its lse, rounded where FlashAttention rounds: the weights, and the saved output."""
+
+    @staticmethod
+    def forward(ctx, scores, v):
+        lse = scores.logsumexp(-1)
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        out = (weights.to(v.dtype).float() @ v.float() / weights.sum(-1, keepdim=True)).to(v.dtype)
+        ctx.save_for_backward((scores - lse[..., None]).exp(), v, out)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx, out_grad, lse_grad):
+        weights, v, out = ctx.saved_tensors
+        delta = (out.float() * out_grad.float()).sum(-1) - lse_grad
+        score_grads = weights * (out_grad.float() @ v.float().mT - delta[..., None])
+        return score_grads, (weights.to(v.dtype).float().mT @ out_grad.float()).to(v.dtype)
+
+
 def attention(q, k, v, mask, scale=None, bias=0):
-    """On [batch, heads, tokens, dim], all in the inputs' dtype. Returns the output and the log-sum-exp."""
+    """On [batch, heads, tokens, dim]. Returns the output and the log-sum-exp. Halves are rounded as FlashAttention's."""
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale) + bias
-    scores = scores.masked_fill(~mask.to(q.device), -torch.inf)
-    return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
+    scores = _precise(q) @ _precise(k).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if q.itemsize == 2:
+        scores = _Rounded.apply(scores, torch.float32, q.dtype)
+    scores = (scores + bias).masked_fill(~mask.to(q.device), -torch.inf)
+    return _FlashRoundings.apply(scores, v) if q.itemsize == 2 else (scores.softmax(-1) @ v, scores.logsumexp(-1))
 
 
 def fused_attention(q, k, v, mask, scale=None, bias=0):
-    """The same, with the output from PyTorch's fused kernels, which want equal head dims that divide by 8."""
+    """The same output from PyTorch's fused kernels, which want equal head dims that divide by 8."""
     width = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8
     padded = [torch.nn.functional.pad(t, (0, width - t.shape[-1])).contiguous() for t in (q, k, v)]
     padded = [t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in padded]
-    additive = (q.new_zeros(mask.shape) + bias).masked_fill(~mask.to(q.device), -torch.inf).expand(*q.shape[:3], -1)
+    additive = (
+        (q.new_zeros(mask.shape) + bias)
+        .to(q.dtype)
+        .masked_fill(~mask.to(q.device), -torch.inf)
+        .expand(*q.shape[:3], -1)
+    )
     factor = q.shape[-1] ** -0.5 if scale is None else scale
     out = torch.nn.functional.scaled_dot_product_attention(
         padded[0] * math.copysign(1, factor), *padded[1:], additive, scale=abs(factor)
@@ -105,7 +151,7 @@ def neighborhood_attention(
         more = (0, additional_keys.shape[1])
         mask, bias = torch.nn.functional.pad(mask, more, value=True), torch.nn.functional.pad(bias, more)
     out, lse = attention(*(t.transpose(1, 2) for t in (queries, keys, values)), mask, scale, bias)
-    return out.transpose(1, 2).unflatten(1, lengths), lse.transpose(1, 2).unflatten(1, lengths)
+    return out.transpose(1, 2).unflatten(1, lengths).contiguous(), lse.transpose(1, 2).unflatten(1, lengths)
 
 
 def sliding_tile_attention(q, k, v, window, canvas, tile, text_length=0, scale=None, attention=attention):
@@ -133,10 +179,11 @@ def unfused_attention(q, k, v, kernel_size, dilation, is_causal, rpb=None):
     """Heads first. Returns the output and the scores."""
     lengths = q.shape[2:-1]
     keys = _window_keys(lengths, kernel_size, dilation, is_causal).to(q.device)
-    dense = q.flatten(2, -2) @ k.flatten(2, -2).mT
+    dense = _precise(q).flatten(2, -2) @ _precise(k).flatten(2, -2).mT
     if rpb is not None:
         dense = dense + dense_bias(rpb, lengths, kernel_size, dilation)
     index = keys.clamp(min=0).expand(*q.shape[:2], -1, -1)
-    scores = dense.gather(-1, index).masked_fill(keys < 0, -torch.inf)
-    weights = torch.zeros_like(dense).scatter_add(-1, index, (scores / 8).softmax(-1))
-    return (weights @ v.flatten(2, -2)).unflatten(2, lengths), scores.unflatten(2, lengths).nan_to_num(neginf=0)
+    scores = dense.gather(-1, index).to(q.dtype).masked_fill(keys < 0, -torch.inf)
+    weights = torch.zeros_like(dense).scatter_add(-1, index, _precise((scores / 8).softmax(-1)))
+    out = (weights @ _precise(v).flatten(2, -2)).to(v.dtype)
+    return out.unflatten(2, lengths), scores.unflatten(2, lengths).nan_to_num(neginf=0)
