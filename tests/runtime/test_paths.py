@@ -37,7 +37,8 @@ def test_a_forced_path_is_taken_or_refused():
 def test_an_unknown_path_is_refused():
     with pytest.raises(ValueError, match="path is 'fastest'; use one of"), ninjaless.force_path("fastest"):
         pass
-    assert "NINJALESS_PATH is 'fast'" in start_python("import ninjaless", NINJALESS_PATH="fast").communicate()[1]
+    code = "from ninjaless.runtime.paths import choose_path; choose_path({}, on_gpu=False)"
+    assert "NINJALESS_PATH is 'fast'" in start_python(code, NINJALESS_PATH="fast").communicate()[1]
 
 
 def test_which_path_needs_an_op():

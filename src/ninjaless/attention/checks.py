@@ -7,17 +7,25 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ninjaless.runtime.ops import FLOATS, is_distributed
 
 
+def plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's. Reading a tensor on a GPU waits for it."""
+    if isinstance(value, (list, tuple)):
+        return [plain(each) for each in value]
+    return value.tolist() if isinstance(value, (Tensor, np.ndarray, np.generic)) else value
+
+
 def counts(name: str, value: Any, rank: int) -> list[int]:
     """A positive int for each of `rank` axes, from one or from a sequence."""
     if type(value) is int and value > 0:
         return [value] * rank
-    values = list(value) if isinstance(value, Sequence) else [value] * rank
+    values = _per_axis(value, rank)
     if len(values) != rank or not all(
         isinstance(v, Integral) and not isinstance(v, bool) and int(v) > 0 for v in values
     ):
@@ -26,10 +34,15 @@ def counts(name: str, value: Any, rank: int) -> list[int]:
 
 
 def flags(name: str, value: Any, rank: int) -> list[bool]:
-    values = list(value) if isinstance(value, Sequence) else [value] * rank
+    values = _per_axis(value, rank)
     if len(values) != rank or not all(isinstance(v, bool) for v in values):
         raise ValueError(f"{name} is {value!r}; give a bool, or {rank} of them: one per token axis")
     return values
+
+
+def _per_axis(value: Any, rank: int) -> list[Any]:
+    value = plain(value)
+    return list(value) if isinstance(value, Sequence) else [value] * rank
 
 
 def scale_or_default(scale: Any, head_dim: int) -> float:

@@ -123,6 +123,7 @@ def _check_sliding_tiles(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple
     checks.query_key_value(q, k, v, heads_axis=1)
     canvas, tile = checks.counts("canvas", canvas, 3), checks.counts("tile", tile, 3)
     check_canvas_fits("q", q.shape[2], canvas)
+    text_length = checks.plain(text_length)
     is_count = isinstance(text_length, (Integral, torch.SymInt))
     room = q.shape[2] - math.prod(canvas)
     if not (is_count and 0 <= text_length <= room):
@@ -137,6 +138,7 @@ def _check_sliding_tiles(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple
 
 def windows_per_head(window: Any, heads: int) -> list[list[int]]:
     """One triple per head, or a single one if all heads share it."""
+    window = checks.plain(window)
     if not isinstance(window, Sequence) or not window or not isinstance(window[0], Sequence):
         return [checks.counts("window", window, 3)]
     if len(window) != heads:

@@ -20,7 +20,7 @@ _FORM = 'it must be one JSON object of "<step>_<layer>_<head>": [t, h, w]'
 
 def read_mask_strategy(path: str | os.PathLike[str]) -> list[list[list[Triple]]]:
     """Read a .json or .json.gz file. `result[step][layer]` is the `window` of `sliding_tile_attention`."""
-    path = Path(path)
+    path = Path(path).expanduser()
     try:
         return _nested(_windows(_entries(path)))
     except (ValueError, EOFError, RecursionError, gzip.BadGzipFile, zlib.error) as error:

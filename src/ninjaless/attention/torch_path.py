@@ -129,7 +129,7 @@ def backward(pattern: Pattern, inputs: Inputs, scale: float, outcome: Outcome) -
     dtype = precise(out.dtype)
     delta = (out.to(dtype) * out_grad.to(dtype)).sum(-1) - (0 if lse_grad is None else lse_grad)
     per_query = out_grad, lse[..., None], delta[..., None]
-    grads = [None if t is None else torch.zeros(t.shape, dtype=dtype, device=t.device) for t in inputs]
+    grads = [None if t is None else delta.new_zeros(t.shape) for t in inputs]  # batched, under vmap, if it is
     with without_autocast(out.device):
         for part, heads, key_heads in _by_window(pattern, inputs):
             _backward(

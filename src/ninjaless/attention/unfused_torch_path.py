@@ -49,7 +49,8 @@ def sums(pattern: Neighborhood, weights: Tensor, value: Tensor) -> Tensor:
 
 
 def inverse_sums(pattern: Neighborhood, weights: Tensor, value: Tensor) -> Tensor:
-    total = torch.zeros(value.shape, dtype=precise(value.dtype), device=value.device)
+    batched_like_both = weights.new_zeros(()) + value.new_zeros(())  # under vmap
+    total = batched_like_both.new_zeros(value.shape, dtype=precise(value.dtype))
     for patch in _patches(pattern, value):
         scatter_add(total, patch.keys, _spread(weights, patch).mT @ gather(value, patch.queries))
     return total.to(value.dtype)

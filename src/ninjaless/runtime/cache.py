@@ -13,13 +13,15 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+import ninjaless
+
 VARIABLE = "NINJALESS_CACHE"
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
     if chosen := os.environ.get(VARIABLE):
-        return Path(chosen).absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     with suppress(RuntimeError, OSError):
         if (usual := platformdirs.user_cache_path("ninjaless", appauthor=False)).is_absolute():
             return usual
@@ -37,7 +39,7 @@ def cached(key: str, build: Callable[[], bytes], is_current: Callable[[bytes], b
 
     `is_current` may reject an entry, for when what it depends on is only known after building it.
     """
-    entry = folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:40]
+    entry = folder() / "kernels" / hashlib.sha256(f"{ninjaless.__version__} {key}".encode()).hexdigest()[:40]
     if (content := _read(entry)) is not None and is_current(content):
         return content
     with ExitStack() as held:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import struct
 import sys
 from typing import Any
@@ -17,6 +18,11 @@ _EARLY_START = ctypes.create_string_buffer(
 )
 
 _UNREADABLE = ("INVALID_IMAGE", "INVALID_SOURCE", "NO_BINARY_FOR_GPU", "CALL_REQUIRES_NEWER_DRIVER")
+# A kernel that ends in one of these spoils its context, and every later call returns the same.
+_FAULTS = (
+    *("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "ILLEGAL_INSTRUCTION", "INVALID_PC"),
+    *("ASSERT", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ECC_UNCORRECTABLE"),
+)
 _modules: dict[tuple[bytes, int], Any] = {}
 
 
@@ -24,11 +30,22 @@ class DriverError(RuntimeError):
     """The CUDA driver refused a call."""
 
 
+class EarlierFault(DriverError):
+    """The driver reports the fault of a kernel that ran before this call, which may be anyone's."""
+
+
 def check(result: tuple[Any, ...]) -> Any:
     """Unwrap cuda-bindings' (status, value), or raise."""
     if result[0]:
         status = cuda.CUresult(result[0])
-        raise DriverError(f"{status.name}: {cuda.cuGetErrorString(status)[1].decode()}.{_advice(status)}")
+        message = f"{status.name}: {cuda.cuGetErrorString(status)[1].decode()}."
+        # Only a blocking launch can return its own kernel's fault.
+        if status.name.removeprefix("CUDA_ERROR_") in _FAULTS and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+            raise EarlierFault(
+                f"An earlier kernel on this GPU faulted, and CUDA reports that at every later call: {message} "
+                "To find the kernel, run again with CUDA_LAUNCH_BLOCKING=1."
+            )
+        raise DriverError(message + _advice(status))
     return result[-1]
 
 
@@ -89,7 +106,12 @@ def load(image: bytes, symbol: str, index: int) -> Any:
 
 def module(image: bytes, index: int) -> Any:
     """An image's one copy on a device, so that its kernels share their `__device__` and `__constant__` variables."""
-    if (image, index) not in _modules:
+    if (image, index) not in # A kernel that ends in one of these spoils its context, and every later call returns the same.
+_FAULTS = (
+    *("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "ILLEGAL_INSTRUCTION", "INVALID_PC"),
+    *("ASSERT", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ECC_UNCORRECTABLE"),
+)
+_modules:
         with current(index):
             loaded = _with_memory(cuda.cuModuleLoadData, image)
         _modules.setdefault((image, index), loaded)  # of threads that race, all use the first's

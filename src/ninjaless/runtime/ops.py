@@ -38,6 +38,8 @@ def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., An
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = inputs[-1]()
+        if isinstance(output, torch.Tensor) and output._is_view():  # autograd would forbid changing it in place
+            output = output.detach()
         save(ctx, inputs[:-1], output)
         return output
 

@@ -30,7 +30,7 @@ def _checked(path: str | None, source: str) -> str | None:
     return path
 
 
-_forced = _checked(os.environ.get(VARIABLE) or None, VARIABLE)
+_forced = os.environ.get(VARIABLE) or None  # checked at its first use, so that the package imports
 _asking = ContextVar("asking", default=False)
 _warned: set[str] = set()
 
@@ -50,7 +50,7 @@ def force_path(path: str | None) -> Iterator[None]:
 
 
 def forced() -> str | None:
-    return _forced
+    return _checked(_forced, VARIABLE)
 
 
 def is_being_asked() -> bool:
@@ -71,7 +71,7 @@ def which_path(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ro
 
 def choose_path(obstacles: Mapping[str, str | None], *, on_gpu: bool) -> str:
     """Pick the first path with no obstacle. `obstacles` lists an op's kernel paths, fastest first."""
-    if _forced is not None and obstacles.get(_forced):
+    if forced() is not None and _forced and obstacles.get(_forced):
         raise RuntimeError(
             f"The {_forced!r} path is forced, but {obstacles[_forced]}. Drop force_path() or unset {VARIABLE}."
         )

@@ -163,6 +163,8 @@ class Resizable:
 
 
 def _failure(kernel: str, error: Exception) -> RuntimeError:
+    if type(error).__name__ == "EarlierFault":
+        return RuntimeError(str(error))
     return RuntimeError(
         f"A ninjaless kernel failed ({kernel}): {error}\n"
         f'To run without kernels, set {VARIABLE}=torch or use ninjaless.force_path("torch").'

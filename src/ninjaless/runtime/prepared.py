@@ -72,4 +72,7 @@ def needs_no_dispatcher(tensors: Sequence[Any]) -> bool:
         or must_decompose()
     ):
         return False
-    return not [t for t in tensors if t is not None and (type(t) not in _PLAIN or t.is_meta or t.is_neg())]
+    try:  # meta tensors, and autograd's lazy zeros, have a null address
+        return not [t for t in tensors if t is not None and (type(t) not in _PLAIN or t.is_neg() or not t.data_ptr())]
+    except RuntimeError:  # a batched gradient has none at all
+        return False
