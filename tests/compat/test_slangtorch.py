@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import shutil
 import sys
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from ninjaless import jit
+from ninjaless.compat.slangtorch import importing
 from ninjaless.jit import slang_compiler
 from ninjaless.jit.kernel import Kernel
 from ninjaless.runtime.cubin import Shape
@@ -110,16 +112,28 @@ def test_numpys_numbers_and_slangtorchs_raw_arguments_arrive(module, monkeypatch
     assert launches == [(Shape((2, 1, 1), (32, 1, 1), 0), [x, gradient, 2.0, x, gradient])] * 2
 
 
-@pytest.mark.parametrize("clear", ["clearPersistentShaderCache", "clearShaderCaches"])
-def test_clearing_has_a_module_compiled_again(slangtorch, clear, tmp_path, monkeypatch):
+def test_clearing_has_a_module_compiled_again(slangtorch, tmp_path, monkeypatch):
     monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path))
     (tmp_path / "k.slang").write_text("[CudaKernel] void k(int n) {}")
     slangtorch.loadModule(tmp_path / "k.slang")
     monkeypatch.setattr(slang_compiler, "_run_worker", lambda *_: 1 / 0)
     slangtorch.loadModule(tmp_path / "k.slang")
-    getattr(slangtorch, clear)()
+    slangtorch.clearShaderCaches()  # which calls the other two
     with pytest.raises(ZeroDivisionError):
         slangtorch.loadModule(tmp_path / "k.slang")
+
+
+def test_an_old_release_imports_without_pkg_resources(enable, tmp_path, monkeypatch):
+    (package := tmp_path / "slangtorch").mkdir()
+    for name in ("__init__", "util"):
+        (package / f"{name}.py").touch()
+    (package / "slangtorch.py").write_text(
+        "import pkg_resources as p\nfound = p.resource_filename(__name__, ''), p.get_distribution('slangtorch').version"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "pkg_resources", None)
+    assert importing.implementation().found == (str(package), importlib.metadata.version("slangtorch"))
+    assert not sys.modules.get("pkg_resources")
 
 
 @pytest.mark.parametrize(("release", "is_fast"), [("1.2.7", False), ("1.2.8", True)])

@@ -151,14 +151,6 @@ def test_autograd_takes_negated_zero_and_batched_tensors(slang_module):
     torch.testing.assert_close(jacobian, torch.diag(-6 * z.imag))
 
 
-def test_a_fault_is_laid_to_earlier_work_unless_launches_block(monkeypatch):
-    monkeypatch.delenv("CUDA_LAUNCH_BLOCKING", raising=False)
-    assert kernels._failure("k[1, 1]", "CUDA_ERROR_ASSERT: x").startswith("an earlier kernel")
-    assert kernels._failure("k[1, 1]", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: x").startswith("k[1, 1] failed")
-    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
-    assert kernels._failure("k[1, 1]", "CUDA_ERROR_ASSERT: x").startswith("k[1, 1] failed")
-
-
 @pytest.mark.gpu
 def test_torchs_assert_is_not_blamed_on_the_next_kernel():
     code = f"""
@@ -174,4 +166,4 @@ def test_torchs_assert_is_not_blamed_on_the_next_kernel():
             except RuntimeError as error:
                 print(error)
     """
-    assert run_python(code).count("an earlier kernel of this process, perhaps torch's, failed with CUDA_ERROR_") == 2
+    assert [line[:17] for line in run_python(code).splitlines()[-2:]] == ["An earlier kernel"] * 2

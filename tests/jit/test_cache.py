@@ -68,23 +68,13 @@ def test_defines_are_part_of_the_key(project):
     assert [project.loaded(defines={"TYPE": name}) for name in ("int", "double")] == ["i", "d"]
 
 
-def test_an_import_on_an_include_path(project, tmp_path):
-    project.main = project.main.rename(tmp_path / project.main.name)
-    assert project.loaded(include_paths=[project.folder]) == "f"
-
-
-def test_a_file_that_appears_earlier_on_the_path_takes_over(project, tmp_path):
-    project.main = project.main.rename(tmp_path / project.main.name)
-    assert project.loaded(include_paths=[project.folder]) == "f"
-    (tmp_path / LANGUAGES[project.language][2]).write_text("typedef double Value;")
-    assert project.loaded(include_paths=[project.folder]) == "d"
-
-
-def test_paths_may_start_with_a_tilde(project, tmp_path, monkeypatch):
+def test_an_import_on_an_include_path_until_a_nearer_one_appears(project, tmp_path, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path))
     project.main = "~/" + project.main.rename(tmp_path / project.main.name).name
     assert project.loaded(include_paths=[f"~/{project.folder.name}"]) == "f"
+    (tmp_path / LANGUAGES[project.language][2]).write_text("typedef double Value;")
+    assert project.loaded(include_paths=[project.folder]) == "d"
 
 
 @pytest.mark.parametrize("project", ["slang"], indirect=True)
@@ -97,27 +87,21 @@ def test_a_rebuilt_precompiled_module_takes_effect(project):
         assert project.loaded() == code
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
+def test_the_tools_are_part_of_the_key(project, monkeypatch):
+    project.loaded()
+    compiler = (nvrtc, "compile_source") if project.language == "cuda" else (slang_compiler, "_run_worker")
+    monkeypatch.setattr(*compiler, lambda *_: 1 / 0)
+    for change in (
         lambda patch: patch.setattr(ninjaless, "__version__", "99"),
-        lambda patch: patch.setattr(caching, "stamp", lambda path: "another build of the compiler"),
+        lambda patch: patch.setattr(caching, "stamp", lambda _: "another build of the compiler"),
         lambda patch: [patch.setenv(name, "") for name in ("NVRTC_APPEND_FLAGS", "SLANG_USER_CONFIG")],
         lambda patch: caching.clear(),
-    ],
-    ids=["version", "compiler", "switches", "cleared"],
-)
-def test_the_tools_are_part_of_the_key(project, change, monkeypatch):
-    def compiles(*_):
-        raise InterruptedError
-
-    project.loaded()
-    change(monkeypatch)
-    monkeypatch.setattr(
-        *((nvrtc, "compile_source") if project.language == "cuda" else (slang_compiler, "_run_worker")), compiles
-    )
-    with pytest.raises(InterruptedError):
-        project.loaded()
+    ):
+        assert project.loaded() == "f"
+        with monkeypatch.context() as patch:
+            change(patch)
+            with pytest.raises(ZeroDivisionError):
+                project.loaded()
 
 
 @pytest.mark.parametrize("project", ["cuda"], indirect=True)

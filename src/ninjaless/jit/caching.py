@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import ninjaless
 from ninjaless.runtime import cache
 
 _EPOCH = "jit-epoch"  # a file that every `clear` changes
@@ -22,7 +21,7 @@ def cached(inputs: object, build: Callable[[], bytes], is_current: Callable[[byt
     """
     epoch = _epoch()
     stored = cache.cached(
-        json.dumps([ninjaless.__version__, inputs]),
+        json.dumps(inputs),
         lambda: epoch + build(),
         lambda stored: stored.startswith(epoch) and is_current(stored.removeprefix(epoch)),
     )

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import re
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
@@ -20,11 +18,6 @@ from ninjaless.runtime.cubin import Shape
 
 _PLAIN_NUMBERS = {"bool": (bool,), "SymInt": (int,), "float": (float, int)}
 _MOST_SHAPES = 1024
-# A launch returns before its kernel runs, so it reports these only for work that was launched before it.
-_FAULTS = re.compile(
-    r"CUDA_ERROR_(ASSERT|ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS|INVALID_(ADDRESS_SPACE|PC)"
-    r"|HARDWARE_STACK_ERROR|LAUNCH_(FAILED|TIMEOUT))"
-)
 
 Launch = Callable[..., None]
 
@@ -95,8 +88,10 @@ class Kernel(Launchable):
                 self._launchers[index] = launcher.launcher(*self.binary(self.compiler.arch_for(index)), index, formats)
             if all(grid):
                 self._launchers[index](shape.packed(), *values)
+        except driver.EarlierFault:  # not this kernel's, so it goes unnamed
+            raise
         except driver.DriverError as error:
-            raise type(error)(_failure(f"{self.name}[{grid}, {block}, {shared_memory}]", str(error))) from None
+            raise driver.DriverError(f"{self.name}[{grid}, {block}, {shared_memory}] failed: {error}") from None
 
     def _device_of(self, leaves: Sequence[object]) -> int:
         devices = {
@@ -112,15 +107,6 @@ class Kernel(Launchable):
 def _is_constant(shape: object) -> bool:
     """A tensor can be a key too, but its value may change under it."""
     return all(map(_is_constant, shape)) if isinstance(shape, tuple) else isinstance(shape, Integral)
-
-
-def _failure(launch: str, reason: str) -> str:
-    if (fault := _FAULTS.search(reason)) and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
-        return (
-            f"an earlier kernel of this process, perhaps torch's, failed with {fault[0]}, so {launch} could not start. "
-            "To find that kernel, run again with CUDA_LAUNCH_BLOCKING=1"
-        )
-    return f"{launch} failed: {reason}"
 
 
 def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, Launch], slowly: Launch) -> Launch:

@@ -209,7 +209,10 @@ class Opaque(Leaf):
 
 @dataclass
 class View(Leaf):
-    """Slang's TensorView. With several `lanes` its elements are vectors, which are the tensor's last dimension."""
+    """Slang's TensorView. With several `lanes` its elements are vectors, which are the tensor's last dimension.
+
+    0 lanes are vectors of a length that the compiler did not tell.
+    """
 
     dtype: torch.dtype
     lanes: int = 1
@@ -225,7 +228,7 @@ class View(Leaf):
             return (0,) * (2 * MOST_DIMENSIONS + 2)
         note = " (Slang's gradients are always float32)" if self.is_gradient else ""
         value = _checked_tensor(name, value, [self.dtype], note)
-        address = address_of(name, value, min(16, value.itemsize * (1 if self.lanes == 3 else self.lanes)))
+        address = address_of(name, value, min(16, value.itemsize * (1 if self.lanes in (0, 3) else self.lanes)))
         shape, strides = value.shape, [stride * value.itemsize for stride in value.stride()]
         if len(shape) > MOST_DIMENSIONS:
             raise ArgumentError(f"{name} has {len(shape)} dimensions; reshape it to at most {MOST_DIMENSIONS}")
@@ -241,10 +244,10 @@ class View(Leaf):
             raise ArgumentError(f"{name} spans {span} bytes, and a TensorView must be under 4 GiB; launch on slices")
         if any(size > 1 and not stride for size, stride in zip(value.shape, strides, strict=True)):
             raise ArgumentError(f"{name} is a broadcast view, with strides {value.stride()}; use .contiguous()")
-        if self.lanes > 1 and not (value.is_contiguous() and value.shape[-1:] == (self.lanes,)):
+        if self.lanes != 1 and not (value.is_contiguous() and (not self.lanes or value.shape[-1:] == (self.lanes,))):
             raise ArgumentError(
-                f"{name} is {_described(value)}, but the kernel takes vectors of {self.lanes}; "
-                f"give a contiguous tensor whose last dimension is {self.lanes}"
+                f"{name} is {_described(value)}, but the kernel takes vectors; "
+                f"give a contiguous tensor whose last dimension is {self.lanes or 'their length'}"
             )
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ninjaless.jit import as_ops, slang_compiler, sources
+from ninjaless.jit import as_ops, slang_bindings, slang_compiler, sources
 from ninjaless.jit.advice import without_comments
 from ninjaless.jit.compiler import Compiler
 from ninjaless.jit.kernel import Kernel
@@ -67,7 +67,9 @@ def slang(
     flags += [flag for folder in folders for flag in ("-I", str(folder))]
     translate = functools.partial(slang_compiler.translate, path, flags, slang_compiler.find_library(compiler))
     translation = translate("cuda")
-    code = translation["code"]
+    code, kernels = translation["code"], translation["kernels"]
+    if kernels and all(declared is None for declared in kernels.values()):
+        kernels |= slang_bindings.declarations(code, translate("torch-binding")["code"])
     own_code = code[code.index("struct TensorView") :]
     macros = {f"SLANG_CUDA_ENABLE_{macro}": 1 for name, macro in _MACRO_OF_TYPE.items() if name in own_code}
     flags, more_folders = sources.with_options(options, macros, ())

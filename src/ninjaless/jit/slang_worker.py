@@ -142,6 +142,8 @@ class Compiler:
         names = re.findall(r'^(?:extern "C" )?__global__ void (\w+)\(', code, re.MULTILINE)
         spaces = [name for source in sources.values() for name in re.findall(rb"\bnamespace\s+([\w:.]+)", source)]
         scopes = [b"", *(name.replace(b".", b"::") + b"::" for name in spaces)]
+        if not hasattr(self._library, "spReflection_FindFunctionByName"):  # see slang_bindings.py
+            scopes = []
         kernels = {name: self._parameters(layout, scopes, name.removeprefix("__kernel__")) for name in names}
         return {"code": code.rstrip("\0"), "files": list(sources), "digests": files.digests(), "kernels": kernels}
 

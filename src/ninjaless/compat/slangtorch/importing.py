@@ -15,7 +15,7 @@ def implementation() -> ModuleType:
         importlib.import_module("slangtorch.util")
     except ImportError as error:  # it takes private names from torch's extension builder, which needs setuptools
         sys.modules["slangtorch.util.compile"] = _builder_that_raises(error)
-    if "pkg_resources" in sys.modules or importlib.util.find_spec("pkg_resources"):
+    if sys.modules.get("pkg_resources") or importlib.util.find_spec("pkg_resources"):
         return importlib.import_module("slangtorch.slangtorch")
     sys.modules["pkg_resources"] = _pkg_resources()
     try:
