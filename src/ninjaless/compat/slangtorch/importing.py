@@ -13,7 +13,8 @@ from types import ModuleType
 def implementation() -> ModuleType:
     try:
         importlib.import_module("slangtorch.util")
-    except ImportError as error:  # it takes private names from torch's extension builder, which needs setuptools
+    # It takes private names from torch's extension builder, which needs setuptools. In 1.3.9 and 1.3.10 it has a typo.
+    except (ImportError, SyntaxError) as error:
         sys.modules["slangtorch.util.compile"] = _builder_that_raises(error)
     if sys.modules.get("pkg_resources") or importlib.util.find_spec("pkg_resources"):
         return importlib.import_module("slangtorch.slangtorch")
@@ -24,7 +25,7 @@ def implementation() -> ModuleType:
         del sys.modules["pkg_resources"]
 
 
-def _builder_that_raises(error: ImportError) -> ModuleType:
+def _builder_that_raises(error: Exception) -> ModuleType:
     def build(*_: object, **__: object) -> None:
         raise ImportError(f"slangtorch's own build cannot run here: {error}. slangtorch.loadModule needs none")
 
