@@ -1,11 +1,16 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import ninjaless
 from ninjaless.bench import demo
 from ninjaless.cli import app
+from tests.processes import environment
 
 
 def invoke(*arguments):
@@ -43,6 +48,7 @@ def test_demo_fails_on_a_wrong_number(monkeypatch):
     [
         (["[bold]x"], "FAMILY is '[bold]x'; use one of: attention"),
         (["--json", "no/such/folder.json"], "folder does not exist"),
+        (["--json", "."], "which is a folder"),
         (["--case", "nope"], "matches none of: sta-hunyuan"),
         (["--scan", __file__], "is no scan"),
         (["--mask-strategy", __file__], "is no mask strategy"),
@@ -51,6 +57,48 @@ def test_demo_fails_on_a_wrong_number(monkeypatch):
 def test_bench_refuses_before_it_runs(arguments, message):
     result = invoke("bench", *arguments)
     assert (result.exit_code, message in result.output) == (2, True)
+
+
+def test_version():
+    assert invoke("--version").output == f"ninjaless {ninjaless.__version__}\n"
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (tmp_path / "log").write_text("all is well")
+    examined = []
+    monkeypatch.setattr("ninjaless.diagnose.doctor.examine", lambda _, source: examined.append(source) or [])
+    assert (invoke("doctor", "~").exit_code, examined) == (0, [tmp_path])
+    assert "shows no failure" in invoke("explain", "~/log").output
+    assert "is no scan" in invoke("bench", "--scan=~/log").output
+    assert "is no mask strategy" in invoke("bench", "--mask-strategy=~/log").output
+    assert "matches none of" in invoke("bench", "--json=~/out.json", "--case=nope").output
+    assert "is no file" in invoke("bench", "--scan=~/absent").output
+
+
+def test_an_argument_stays_text_in_a_message(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path / "file" / "\x1b[2J"))
+    assert r"\x1b[2J" in invoke("run", "--as", "st_attn", "python").output
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("explain - <&-", 2, "standard input is closed"),
+        ("explain - </dev/null >/dev/full", 1, "No space left on device"),
+        ("--help >/dev/full", 1, "No space left on device"),
+        ("explain - </dev/null >&-", 0, ""),
+        ("demo", 2, "NINJALESS_PATH is 'fast'; use one of"),
+        ("run --as st_attn true", 2, "NINJALESS_PATH is 'fast'; use one of"),
+    ],
+)
+def test_broken_surroundings_get_one_line(arguments, status, message):
+    command = ["sh", "-c", f'"$0" -m ninjaless {arguments}', sys.executable]
+    result = subprocess.run(command, env=environment(NINJALESS_PATH="fast"), capture_output=True, text=True)
+    assert (result.returncode, message in result.stderr, result.stderr.count("\n")) == (status, True, bool(message))
 
 
 @pytest.mark.gpu

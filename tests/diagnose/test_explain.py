@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ninjaless.cli import app
-from ninjaless.diagnose import reading
+from ninjaless.diagnose import reading, redaction
 from ninjaless.diagnose.explanation import explain, explain_text
 from ninjaless.diagnose.rules import KNOWN, NO_CAUSE, UNRECOGNIZED
 from tests.processes import ROOT, run_python
@@ -162,6 +162,62 @@ def test_the_report_keeps_secrets():
         assert "a.cu:1:1: error: the root cause ``` <b>" in next(
             line for line in report.split("\n") if line.startswith("    ~")
         )
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("twine upload --password hunter2 dist", "twine upload --password REMOVED dist"),
+        ("x --api-key 'hunter 2' -v", "x --api-key 'REMOVED' -v"),
+        ("['x', '--hf_token', 'hunter2', '-v']", "['x', '--hf_token', 'REMOVED', '-v']"),
+        ("-H 'Authorization: Basic aHVudGVy' x", "-H 'Authorization: REMOVED' x"),
+        ("{'Proxy-Authorization': b'Token hunter2'}", "{'Proxy-Authorization': b'REMOVED'}"),
+        ("Cookie: a=hunter2; b=hunter2", "Cookie: REMOVED"),
+        ("X-Api-Key: hunter2 x", "X-Api-Key: REMOVED x"),
+        ('{"client_secret": "hunter \\"2", "a": 1}', '{"client_secret": "REMOVED", "a": 1}'),
+        ("DB_PASS=hunter&2 WANDB_KEY=hunter2 make", "DB_PASS=REMOVED WANDB_KEY=REMOVED make"),
+        ("https://ann:hunter@2@example.org/x?sig=hunter2", "https://example.org/x?sig=REMOVED"),
+        ("https://conda.anaconda.org/t/an-hunter2/x", "https://conda.anaconda.org/t/REMOVED/x"),
+        ("curl -u ann:hunter2 x", "curl -u REMOVED x"),
+        ("docker login -u ann -p hunter2 x", "docker login -u ann -p REMOVED x"),
+        ("machine x login ann password hunter2", "machine x login ann password REMOVED"),
+        ("-----BEGIN RSA PRIVATE KEY----- hunter2", "REMOVED"),
+        ("a ASIAHUNTER2HUNTER2HU npm_hunter2hunter2", "a REMOVED REMOVED"),
+    ],
+)
+def test_secrets_in_their_usual_shapes(line, expected):
+    assert redaction.without_secrets(line) == expected
+
+
+def test_a_compilers_words_are_no_secrets():
+    line = "Token::kind PATH=/bin mkdir -p out -U__CUDA_NO_HALF_OPERATORS__ -pthread passing: error: expected token ';'"
+    assert redaction.anonymous(line) == line
+
+
+@pytest.mark.parametrize("padding", [*range(150, 200, 7), *range(1950, 2000, 7)])
+def test_a_line_is_redacted_before_it_is_cut(padding):
+    secret, filler = "hunter2" * 6, "x" * padding
+    for before, after in [(filler, filler), (f"password={filler}", f"password={filler}")]:
+        line = f"--password {secret} {before} a.cu:1:1: error: the cause {after} https://ann:{secret}@example.org"
+        (finding,) = explain_text(line, redaction.anonymous).findings
+        assert ("error: the cause" in finding.evidence, re.search("ter2|hun|ann", finding.evidence)) == (True, None)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        b"one\ntwo\0\0\nth\0ree\nNinja is required to load\0\n",
+        b"one\n" + bytes(4096) + b"two\nthree\nNinja is required to load\n",
+        b"one\rtwo\rthree\rNinja is required to load\r",
+        b"one\rtwo\rthree\rNinja is required to load\n",
+        b"one\r\n10%\r100%\r\nthree\r\nNinja is required to load\r\n",
+        "one\rtwo\rthree\rNinja is required to load\r".encode("utf-16"),
+    ],
+    ids=["NULs", "a run of NULs", "CR", "CR and a last LF", "a progress bar", "CR in UTF-16"],
+)
+def test_lines_are_numbered_as_an_editor_would(log):
+    (finding,) = json.loads(invoke("-", "--json", input=log).output)["findings"]
+    assert (finding["code"], finding["line"], finding["evidence"]) == ("ninja-missing", 4, "Ninja is required to load")
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -99,6 +99,19 @@ def test_a_check_that_hangs_or_crashes_is_a_finding(tool, monkeypatch):
     assert "the check failed: nvidia-smi ended with status -11: [2Jgone" in found
 
 
+def test_doctor_keeps_secrets(tool):
+    tool("nvidia-smi", f"echo {'x' * 280} https://ann:hunter2hunter2@example.org >&2; exit 1")
+    tool("ninja", "echo 1.11 --token hunter2")
+    report = invoke("doctor").output
+    assert ("https://example" in report, "--token REMOVED" in report, "hunter" in report) == (True, True, False)
+
+
+def test_a_cache_that_path_cannot_hold(tool, tmp_path, monkeypatch):
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path / "a:b"))
+    result = invoke("build", "--dry-run", "true")
+    assert (result.exit_code, "set NINJALESS_CACHE to a folder without one" in result.output) == (1, True)
+
+
 def test_a_torch_that_crashes(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import os; os.abort()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

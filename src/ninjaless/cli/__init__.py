@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from typing import Annotated
+
 import typer
 
-from ninjaless.cli import bench, compat, demo, diagnose
+import ninjaless
+from ninjaless.cli import bench, compat, demo, diagnose, output, signals
 
 app = typer.Typer(
     help="Fast GPU ops for PyTorch with no build step.",
@@ -21,5 +26,27 @@ app.command()(diagnose.doctor)
 app.command(context_settings={"allow_interspersed_args": False})(diagnose.build)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"ninjaless {ninjaless.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
-    app(prog_name="ninjaless")
+    try:
+        with signals.unwinding():
+            app(prog_name="ninjaless")
+    except OSError as error:  # such as a full disk behind standard output
+        if sys.stdout:  # or Python would try the rest of its buffer again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        output.complain(error if error.filename else f"cannot read or write a stream ({error.strerror or error})")
+        sys.exit(1)

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ninjaless.cli.output import duration, errors, fail, out, table
+from ninjaless.cli import parameters, signals
+from ninjaless.cli.output import check_forced_path, duration, errors, fail, out, table
 
 FAMILIES = ("attention", "quant", "sparse", "jit", "models", "sweeps", "first-calls")
 
@@ -16,16 +17,19 @@ FAMILIES = ("attention", "quant", "sparse", "jit", "models", "sweeps", "first-ca
 def bench(
     family: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(FAMILIES)}. All by default.")] = None,
     json_file: Annotated[
-        Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures here.")
+        Path | None, typer.Option("--json", parser=parameters.path, metavar="FILE", help="Also write the figures here.")
     ] = None,
     case: Annotated[list[str] | None, typer.Option(help="Only cases whose name matches, such as 'na2d-*'.")] = None,
     mask_strategy: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="HunyuanVideo's windows; adds a whole step.")
+        Path | None,
+        typer.Option(parser=parameters.file, metavar="FILE", help="HunyuanVideo's windows; adds a whole step."),
     ] = None,
     scan: Annotated[
         list[Path] | None,
         typer.Option(
-            exists=True, dir_okay=False, help="A .npy point cloud; by default a simulated one. The sweeps take several."
+            parser=parameters.file,
+            metavar="FILE",
+            help="A .npy point cloud; by default a simulated one. The sweeps take several.",
         ),
     ] = None,
 ) -> None:
@@ -34,6 +38,9 @@ def bench(
         fail(f"FAMILY is {family!r}; use one of: {', '.join(FAMILIES)}")
     if json_file and not json_file.parent.is_dir():
         fail(f"--json is {str(json_file)!r}, whose folder does not exist; create it first")
+    if json_file and json_file.is_dir():
+        fail(f"--json is {str(json_file)!r}, which is a folder; name a file")
+    check_forced_path()
 
     from ninjaless.bench import cases, catalog, timing
 
@@ -54,7 +61,8 @@ def bench(
         progress = functools.partial(errors.print, f"[{number}/{len(chosen)}]")
         report["cases"].append(cases.measure(each, device, progress))
         if json_file:  # after every case, so that a later failure loses none
-            json_file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+            with signals.deferred():
+                json_file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     _show(report)
 
 

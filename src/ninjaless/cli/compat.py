@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ninjaless.cli.output import fail, out
-from ninjaless.cli.process import replace_process
+from ninjaless.cli import signals
+from ninjaless.cli.output import check_forced_path, fail, say
+from ninjaless.cli.process import own_python_first, replace_process
 
 
 def run(
@@ -18,12 +19,14 @@ def run(
     """Run an unchanged program, and its subprocesses, on ninjaless's ops."""
     from ninjaless.compat import activation, catalog
 
+    check_forced_path()
     try:
         folder = activation.prepare(catalog.resolve_all(specs))
     except (ValueError, OSError) as error:
         fail(error)
+    changes = {"PATH": own_python_first(), "PYTHONPATH": activation.python_path(str(folder))}
     try:
-        replace_process(command, {**os.environ, "PYTHONPATH": activation.python_path(str(folder))})
+        replace_process(command, os.environ | changes)
     except OSError as error:
         fail(error, status=127)
 
@@ -36,18 +39,20 @@ def provide(
     from ninjaless.compat import catalog, installation
 
     try:
-        if undo:
-            for package, _ in [catalog.parse(spec) for spec in specs]:
-                out.print(f"{package.name}: {'removed' if installation.undo(package) else 'was not provided here'}")
-            return
-        chosen = catalog.resolve_all(specs)
-        installation.provide(chosen)
+        packages = [catalog.parse(spec)[0] for spec in specs]
+        chosen = [] if undo else catalog.resolve_all(specs)
+        with signals.deferred():
+            removed = [(package.name, installation.undo(package)) for package in packages if undo]
+            if chosen:
+                installation.provide(chosen)
     except (ValueError, OSError) as error:
         fail(error)
+    for name, was_there in removed:
+        say(f"{name}: {'removed' if was_there else 'was not provided here'}")
     for served in chosen:
         effect = (
             "is patched when imported" if served.package.is_patch else "is provided, and pip counts it as installed"
         )
-        out.print(f"{served} {effect}.", soft_wrap=True)
+        say(f"{served} {effect}.")
     if not all(served.package.is_patch for served in chosen):
-        out.print(f"{catalog.URL_ADVICE}\nWith uv, use `uv sync --inexact`: a plain sync removes this.", soft_wrap=True)
+        say(f"{catalog.URL_ADVICE}\nWith uv, use `uv sync --inexact`: a plain sync removes this.")

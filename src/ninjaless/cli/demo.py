@@ -2,11 +2,13 @@ from __future__ import annotations
 
 import typer
 
-from ninjaless.cli.output import duration, errors, out, table
+from ninjaless.cli.output import check_forced_path, duration, errors, out, table
 
 
 def demo() -> None:
     """Run every op on this machine, check it and time it."""
+    check_forced_path()
+
     from ninjaless.bench import cases, timing
     from ninjaless.bench.demo import demonstrations
 

@@ -11,15 +11,11 @@ from typing import Annotated
 
 import typer
 
-from ninjaless.cli.output import errors, fail
+from ninjaless.cli import parameters
+from ninjaless.cli.output import errors, fail, say
 from ninjaless.cli.process import run_logged
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def _say(text: str) -> None:
-    """Unwrapped, so that commands can be pasted, and in whatever the console can encode."""
-    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
 
 
 def explain(
@@ -28,27 +24,30 @@ def explain(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print a report without home paths or tokens.")] = False,
 ) -> None:
     """Say why a build failed, and how to mend it."""
-    from ninjaless.diagnose import explanation, reading, report
+    from ninjaless.diagnose import explanation, reading, redaction, report
 
     if as_json and markdown:
         fail("--json and --markdown are both given; keep one")
+    if log == "-" and not sys.stdin:
+        fail("LOG is -, but standard input is closed; pipe the log in, or name its file")
     try:
-        with nullcontext(sys.stdin.buffer) if log == "-" else open(log, "rb") as stream:
-            name, size = ("standard input", 0) if log == "-" else (f"LOG {log!r}", Path(log).stat().st_size)
-            found = explanation.explain(reading.pieces(stream, name, size))
+        with nullcontext(sys.stdin.buffer) if log == "-" else parameters.path(log).open("rb") as stream:
+            name, size = ("standard input", 0) if log == "-" else (f"LOG {log!r}", os.fstat(stream.fileno()).st_size)
+            found = explanation.explain(reading.pieces(stream, name, size), redaction.anonymous if markdown else str)
     except OSError as error:
         fail(f"LOG is {log!r}, which cannot be read ({error.strerror}); give a file, or - for standard input")
     except ValueError as error:
         fail(error)
     if as_json:
-        _say(json.dumps({"findings": [finding._asdict() for finding in found.findings]}, indent=1))
+        say(json.dumps({"findings": [finding._asdict() for finding in found.findings]}, indent=1))
     else:
-        _say((report.as_markdown if markdown else report.as_text)(found))
+        say((report.as_markdown if markdown else report.as_text)(found))
 
 
 def doctor(
     source: Annotated[
-        Path | None, typer.Argument(exists=True, file_okay=False, help="A project's folder, to check too.")
+        Path | None,
+        typer.Argument(parser=parameters.folder, metavar="[FOLDER]", help="A project's folder, to check too."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -59,9 +58,9 @@ def doctor(
     for check in examine("ninjaless.bench.routes", source):
         checks.append(check)
         if not as_json:
-            _say(f"{check.status:8} {check.name}: {check.detail}" + textwrap.indent(f"\n{check.fix}", " " * 9).rstrip())
+            say(f"{check.status:8} {check.name}: {check.detail}" + textwrap.indent(f"\n{check.fix}", " " * 9).rstrip())
     if as_json:
-        _say(json.dumps({"checks": [check._asdict() for check in checks]}, indent=1))
+        say(json.dumps({"checks": [check._asdict() for check in checks]}, indent=1))
     raise typer.Exit(int(any(check.status == BROKEN for check in checks)))
 
 
@@ -88,7 +87,7 @@ def build(
     plan += [f"  {'already here' if each.is_complete else 'to download'}: {each}" for each in toolchain.downloads]
     plan += [f"  {name}={value}" for name, value in toolchain.settings.items()]
     plan += [f"  {name} starts with {value}" for name, value in toolchain.additions.items() if dry_run]
-    (_say if dry_run else errors.print)("\n".join(plan + toolchain.notes))
+    (say if dry_run else errors.print)("\n".join(plan + toolchain.notes))
     if dry_run:
         return
     log = home / "builds" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NoReturn
 
 import typer
@@ -9,14 +10,36 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from ninjaless.runtime import paths
+
 # Markup is off, so that text from users or peers is never read as styling.
 out = Console(markup=False, emoji=False, highlight=False)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap=True)
 
 
+def say(text: str) -> None:
+    """Unwrapped, so that commands can be pasted, and in whatever the console can encode."""
+    if sys.stdout:  # None when it is closed
+        print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
+
+
+def complain(message: object) -> None:
+    """A path or an argument in the message may hold characters that a terminal would act on."""
+    shown = (each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(message))
+    errors.print(f"ninjaless: {''.join(shown)}")
+
+
 def fail(message: object, status: int = 2) -> NoReturn:
-    errors.print(f"ninjaless: {message}")
+    complain(message)
     raise typer.Exit(status)
+
+
+def check_forced_path() -> None:
+    """For commands that run ops, which would each raise."""
+    try:
+        paths.forced()
+    except ValueError as error:
+        fail(f"{error}, or unset it")
 
 
 def table(words: list[str], numbers: list[str]) -> Table:

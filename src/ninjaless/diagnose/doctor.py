@@ -15,6 +15,7 @@ from ninjaless.diagnose import machine, versions
 from ninjaless.diagnose.explanation import explain_text, filled
 from ninjaless.diagnose.machine import IS_WINDOWS, ProbeError, Torch
 from ninjaless.diagnose.reading import inert
+from ninjaless.diagnose.redaction import without_secrets
 from ninjaless.diagnose.rules import KNOWN
 
 OK, WARNING, BROKEN = "ok", "warning", "broken"
@@ -76,13 +77,14 @@ def examine(routes_module: str, source: Path | None = None) -> Checks:
 
 def _guarded(name: str, checks: Callable[..., Checks], *arguments: object) -> Checks:
     try:
-        yield from (check._replace(detail=inert(check.detail)) for check in checks(*arguments))
+        yield from (check._replace(detail=without_secrets(inert(check.detail))) for check in checks(*arguments))
     except Exception as error:
-        known = [each for each in explain_text(getattr(error, "output", "")).findings if each.confidence != "low"]
+        findings = explain_text(getattr(error, "output", ""), without_secrets).findings
+        known = [each for each in findings if each.confidence != "low"]
         if known:
             yield Check(name, BROKEN, f"{known[0].cause} {known[0].evidence}", known[0].code, known[0].fix)
         else:
-            yield Check(name, BROKEN, inert(f"the check failed: {error}"))
+            yield Check(name, BROKEN, without_secrets(inert(f"the check failed: {error}")))
 
 
 def _ops(routes_module: str) -> Checks:

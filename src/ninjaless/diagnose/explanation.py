@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -56,16 +56,17 @@ class _Hit(NamedTuple):
     confidence: str
 
 
-def explain_text(text: str) -> Explanation:
-    return explain(reading.pieces(io.BytesIO(text.encode(errors="replace")), "the output"))
+def explain_text(text: str, redact: Callable[[str], str] = str) -> Explanation:
+    return explain(reading.pieces(io.BytesIO(text.encode(errors="replace")), "the output"), redact)
 
 
-def explain(pieces: Iterable[reading.Piece]) -> Explanation:
+def explain(pieces: Iterable[reading.Piece], redact: Callable[[str], str] = str) -> Explanation:
+    """`redact` is applied to all that is quoted from the log."""
     found = patterns.search(pieces, _PATTERNS)
     facts = environment.facts_from(found)
     for pattern, more in _CONTEXT.items():
         facts |= more if pattern in found else {}
-    findings = [_finding(hit, facts) for hit in _causes(found, facts)[:_MOST_FINDINGS]]
+    findings = [_finding(hit, facts, redact) for hit in _causes(found, facts)[:_MOST_FINDINGS]]
     if findings and "package" in facts:
         findings[0] = findings[0]._replace(fix=f"{findings[0].fix}\n{_replacement(facts)}")
     return Explanation(findings, environment.described(facts))
@@ -110,10 +111,10 @@ def _first_of_each_code(hits: Iterable[_Hit]) -> Iterator[_Hit]:
             yield hit
 
 
-def _finding(hit: _Hit, facts: Facts) -> Finding:
-    known = environment.with_advice(facts | hit.match.captures)
+def _finding(hit: _Hit, facts: Facts, redact: Callable[[str], str]) -> Finding:
+    known = environment.with_advice(facts | {name: redact(value) for name, value in hit.match.captures.items()})
     cause, fix = filled(hit.rule.cause, known)[0], "\n".join(filled(hit.rule.fix, known))
-    return Finding(hit.rule.code, hit.match.line, hit.match.evidence, cause, fix, hit.confidence)
+    return Finding(hit.rule.code, hit.match.line, hit.match.evidence(redact), redact(cause), fix, hit.confidence)
 
 
 def filled(templates: Iterable[str], facts: Mapping[str, str]) -> list[str]:

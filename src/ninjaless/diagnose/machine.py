@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from ninjaless.diagnose.reading import inert
+from ninjaless.diagnose.redaction import without_secrets
 
 IS_WINDOWS = sys.platform == "win32"
 PATIENCE_SECONDS = 120.0
@@ -72,7 +73,7 @@ def ask(command: Sequence[str | Path], folder: str | None = None) -> str:
                 each.kill()
         raise ProbeError(f"{name} did not answer within {PATIENCE_SECONDS:g} s") from None
     if process.returncode:
-        last = inert(((errors.strip() or out.strip()).splitlines() or ["no message"])[-1])[:300]
+        last = without_secrets(inert(((errors.strip() or out.strip()).splitlines() or ["no message"])[-1]))[:300]
         raise ProbeError(f"{name} ended with status {process.returncode}: {last}", out + errors)
     return out
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ninjaless.diagnose.reading import Piece, inert
@@ -41,15 +41,25 @@ _SPECIAL = {
     "^": rf"(?<![^\n\r]){_PREFIXES}",
     "$": r"(?![a-z0-9_])",
 }
-_MOST_MATCHES, _CONTEXT = 200, 200
+_MOST_MATCHES = 200
+_SHOWN, _KEPT = 200, 2000  # characters of its line, on each side of a match
 _SAMPLE = 2**17
 
 
 class Match(NamedTuple):
     line: int
     position: int  # only for ordering
-    evidence: str
+    before: str
+    text: str
+    after: str
     captures: dict[str, str]
+
+    def evidence(self, redact: Callable[[str], str]) -> str:
+        """Its line, redacted whole and then cut."""
+        line = redact(inert(self.before + self.text + self.after))
+        start, end = (len(redact(inert(part))) for part in (self.before, self.before + self.text))
+        start, end = max(min(start, len(line)) - _SHOWN, 0), end + _SHOWN
+        return "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
 
 
 @functools.cache
@@ -126,9 +136,11 @@ def search(pieces: Iterable[Piece], patterns: Iterable[str]) -> dict[str, list[M
 
 def _located(match: re.Match[str], piece: Piece, offset: int) -> Match:
     text, start, end = piece.text, match.start(), match.end()
-    before = re.split("[\r\n]", text[max(start - _CONTEXT, 0) : start])[-1]
-    after = re.split("[\r\n]", text[end : end + _CONTEXT])[0]
-    evidence = "..." * (len(before) == _CONTEXT) + before + text[start:end] + after + "..." * (len(after) == _CONTEXT)
+    before = re.split("[\r\n]", text[max(start - _KEPT, 0) : start])[-1]
+    after = re.split("[\r\n]", text[end : end + _KEPT])[0]
+    # A word that is cut in two may be half a secret.
+    before = re.sub(r"^\S*", "...", before) if len(before) == _KEPT else before
+    after = re.sub(r"(?<!\S)\S*$", "...", after, count=1) if len(after) == _KEPT else after
     captures = {name: text[slice(*match.span(name))] for name, value in match.groupdict().items() if value}
     checked = {name: value if value.isascii() else match[name] for name, value in captures.items()}
-    return Match(piece.first_line + text.count("\n", 0, start), offset + start, inert(evidence), checked)
+    return Match(piece.first_line + text.count("\n", 0, start), offset + start, before, text[start:end], after, checked)

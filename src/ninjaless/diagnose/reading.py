@@ -17,6 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "gb18030", "cp932", "cp1
 # Colour codes, also as they look once a paste has lost or spelled out the escape character.
 _COLOURS = re.compile(r"[\x1b\ufffd←]\[[0-9;?]{0,20}[A-Za-z]|\x1b\]8;;[^\x07\x1b]{0,500}(?:\x07|\x1b\\)")
 _BARE_COLOURS = re.compile(r"\[(?:\d\d?(?:;\d{1,3}){0,5}m(?:\[K)?|m\[K)")
+_NOT_TEXT = re.compile(r"\x00+|[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 class Piece(NamedTuple):
@@ -36,16 +37,25 @@ def pieces(stream: BinaryIO, name: str, size: int = 0) -> Iterator[Piece]:
     guess = charset_normalizer.from_bytes(
         whole, cp_isolation=_ENCODINGS, threshold=100.0, preemptive_behaviour=False
     ).best()
-    if guess is None or str(guess).count("\0") * 1000 > len(str(guess)):
+    if guess is None or _is_binary(str(guess)):
         raise ValueError(f"{name} is a binary file; pass the build's output as text")
     decoder = codecs.getincrementaldecoder(guess.encoding)("replace")
     text, line, total = "", 1, 0
-    for block in itertools.chain([head + stream.read(_PIECE)], iter(functools.partial(stream.read, _PIECE), b"")):
+    head += stream.read(_PIECE)
+    # Where there are line feeds, a lone carriage return is a progress bar's, and editors do not count it.
+    line_end = "\n" if "\n" in head.decode(guess.encoding, "replace").rstrip() else "\r"
+    for block in itertools.chain([head], iter(functools.partial(stream.read, _PIECE), b"")):
         if (total := total + len(block)) > LARGEST_LOG:
             raise too_large
         line += text.count("\n", 0, max(len(text) - _OVERLAP, 0))
-        text = _BARE_COLOURS.sub("", _COLOURS.sub("", text[-_OVERLAP:] + decoder.decode(block)))
+        more = decoder.decode(block).replace("\0", "").replace(line_end, "\n")
+        text = _BARE_COLOURS.sub("", _COLOURS.sub("", text[-_OVERLAP:] + more))
         yield Piece(text.replace("\ufeff", ""), line)
+
+
+def _is_binary(text: str) -> bool:
+    """A crash or a rotated log leaves NULs in text, often in one long run."""
+    return len(_NOT_TEXT.findall(text)) > max(len(text.replace("\0", "")) // 50, 8)
 
 
 def inert(text: str) -> str:

@@ -2,30 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 from ninjaless.diagnose.explanation import Explanation
 
 NO_FAILURE = "This log shows no failure."
-_PRIVATE = (
-    (
-        r"(?i)[a-z]:[/\\]+users[/\\]+[^/\\]+?(?=[/\\]|\.\.\.|['\"]|$)|(?:/mnt/[a-z])?/(?:home\d*|users)/[^/\s'\"]+|/root\b",
-        "~",
-    ),
-    (r"(?<=://)[^/\s@]+@", ""),
-    (
-        r"(?i)\b(\w*(?:token|secret|passw(?:or)?d|api[_-]?key|access[_-]?key|signature|credential)\w*['\"]?\s*[=:]\s*['\"]?|bearer\s+)[^\s'\"&]+",
-        r"\1REMOVED",
-    ),
-    (r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|pypi-|sk-|xox[a-z]-|AKIA|eyJ)[\w.-]{12,}", "REMOVED"),
-    (r"\b[\w.-]+@[\w.-]+", "user@host"),
-)
-
-
-def redacted(text: str) -> str:
-    for pattern, replacement in _PRIVATE:
-        text = re.sub(pattern, replacement, text)
-    return text
 
 
 def as_text(explanation: Explanation) -> str:
@@ -41,8 +20,8 @@ def as_text(explanation: Explanation) -> str:
 def as_markdown(explanation: Explanation) -> str:
     """Whatever may hold the log's text is in an indented block, which no fence or tag in it can end."""
     parts = [
-        f"### `{each.code}` ({each.confidence} confidence)\n\n    {redacted(each.cause)}\n\n"
-        f"Line {each.line} of the log:\n\n    {redacted(each.evidence)}\n\nSuggested fix:\n\n"
+        f"### `{each.code}` ({each.confidence} confidence)\n\n    {each.cause}\n\n"
+        f"Line {each.line} of the log:\n\n    {each.evidence}\n\nSuggested fix:\n\n"
         + "\n".join(f"    {line}" for line in each.fix.splitlines())
         for each in explanation.findings
     ]

@@ -28,6 +28,11 @@ class Toolchain:
     """Making one only plans. `fetch` does the rest, after which `variables` hold."""
 
     def __init__(self, torch: Torch, root: Path) -> None:
+        if os.pathsep in str(root):
+            raise ValueError(
+                f"the toolchain would go in {str(root)!r}, and PATH cannot hold a path with {os.pathsep!r}; "
+                "set NINJALESS_CACHE to a folder without one"
+            )
         self._torch, self._root, self._cuda = torch, root, versions.release(torch.cuda)
         self.downloads: list[Download] = []
         self.settings: dict[str, str] = {}
