@@ -4,10 +4,9 @@ import sys
 import pytest
 
 import ninjaless.compat
-from ninjaless.compat.natten import switches
 from ninjaless.compat.torchsparse import convolution, settings
 
-SERVED = ("natten", "st_attn", "fastvideo_kernel", "slangtorch", "torchsparse")
+SERVED = ("natten", "kernels", "st_attn", "fastvideo_kernel", "slangtorch", "torchsparse")
 
 
 @pytest.fixture
@@ -17,7 +16,6 @@ def enable(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(switches, "_state", dict(switches._state))
     yield ninjaless.compat.enable
     for name in [name for name in sys.modules if name.partition(".")[0] in SERVED]:
         del sys.modules[name]

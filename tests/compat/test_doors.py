@@ -5,25 +5,21 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from ninjaless.cli import main
 from ninjaless.compat import catalog, files, installation
+from tests.compat.packages import FASTVIDEO, KERNELS, REAL_NATTEN
 from tests.processes import ROOT, environment, run_python
 
-REAL_NATTEN = {
-    "natten/__init__.py": "__version__ = 'real'",
-    "natten-0.21.7.dist-info/METADATA": "Metadata-Version: 2.1\nName: natten\nVersion: 0.21.7\n",
-}
-FASTVIDEO = {
-    "fastvideo_kernel/__init__.py": "from .ops import sliding_tile_attention, video_sparse_attn",
-    "fastvideo_kernel/ops.py": "def sliding_tile_attention(): pass\ndef video_sparse_attn(): pass",
-    "fastvideo_kernel-0.3.2.dist-info/METADATA": "Metadata-Version: 2.1\nName: fastvideo-kernel\nVersion: 0.3.2\n",
-}
 VERSIONS = "import importlib.metadata, natten; print(natten.__version__, importlib.metadata.version('natten'))"
+HUB = "import kernels; print(kernels.get_kernel('shi-labs/natten', version=1).__version__)"
 OWNERS = (
     "import fastvideo_kernel as f; "
     "print(*(x.__module__ for x in (f.sliding_tile_attention, f.ops.sliding_tile_attention, f.video_sparse_attn)))"
@@ -50,17 +46,23 @@ def test_installing_ninjaless_shadows_nothing():
     assert run_python("import importlib.util, ninjaless.compat; print(importlib.util.find_spec('st_attn'))") == "None"
 
 
-def test_enable_shadows_a_real_package_here_and_in_children(enable, tmp_path):
-    files.write(tmp_path, REAL_NATTEN)
+def test_enable_shadows_a_real_package_here_and_in_children(enable, tmp_path, monkeypatch):
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path / f"a{os.pathsep}b"))  # which PYTHONPATH cannot hold
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    files.write(tmp_path, REAL_NATTEN | KERNELS)
+    monkeypatch.setenv("PYTHONPATH", with_path(tmp_path)["PYTHONPATH"])
     sys.path.insert(0, str(tmp_path))
     enable("natten==0.17.4+torch250cu124")
     import natten
 
     enable("natten==0.17.4+torch250cu124")
     assert natten.__version__ == importlib.metadata.version("natten") == "0.17.4+torch250cu124"
-    assert run_python(VERSIONS) == "0.17.4+torch250cu124 0.17.4+torch250cu124"
+    assert run_python(f"{HUB}; {VERSIONS}").split() == ["0.21.7", "0.17.4+torch250cu124", "0.17.4+torch250cu124"]
     with pytest.raises(RuntimeError, match="another natten is already imported"):
         enable("natten==0.21.7")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / f"a{os.pathsep}b"))
+    with pytest.raises(ValueError, match="set NINJALESS_CACHE to a folder without one"):
+        enable("st_attn")
 
 
 @pytest.mark.parametrize("already_imported", [False, True])
@@ -74,17 +76,23 @@ def test_enable_patches(enable, tmp_path, capsys, already_imported):
     assert capsys.readouterr().out.strip() == PATCHED
 
 
-def test_run_patches_and_keeps_the_users_sitecustomize(tmp_path):
-    files.write(tmp_path, FASTVIDEO | {"sitecustomize.py": "print('theirs')"})
-    result = run("fastvideo_kernel", sys.executable, "-c", OWNERS, **with_path(tmp_path))
-    assert result.stdout.splitlines()[-2:] == ["theirs", PATCHED], result.stderr
+@posix_only
+def test_run_takes_its_own_python_and_keeps_the_users_sitecustomize(tmp_path):
+    name = Path(sys.executable).name
+    files.write(tmp_path, KERNELS | {"sitecustomize.py": "print('theirs')", name: "#!/bin/sh\necho another"})
+    (tmp_path / name).chmod(0o755)
+    program = "import kernels, sys; print(kernels.has_kernel('shi-labs/natten'), sys.prefix)"
+    result = run("natten==0.21.7", name, "-c", program, PATH=tmp_path, **with_path(tmp_path))
+    assert result.stdout.splitlines()[-2:] == ["theirs", f"True {sys.prefix}"], result.stderr
 
 
-def test_run_passes_on_arguments_and_the_exit_code():
-    result = run(
-        "st_attn", sys.executable, "-c", "import sys; print(sys.argv[1:]); sys.exit(7)", "--as", "a b", "--help"
-    )
-    assert (result.returncode, result.stdout.strip()) == (7, "['--as', 'a b', '--help']")
+def test_run_patches_and_passes_on_arguments_and_the_exit_code(tmp_path):
+    files.write(tmp_path, FASTVIDEO)
+    program, python = f"{OWNERS}; import sys; print(sys.argv[1:]); sys.exit(7)", Path(sys.executable)
+    home = dict.fromkeys(("HOME", "USERPROFILE"), python.parent) | {"NINJALESS_CACHE": tmp_path / "cache"}
+    arguments = f"~/{python.name}", "-c", program, "--as", "a b", "--help"
+    result = run("fastvideo_kernel", *arguments, **home, **with_path(tmp_path))
+    assert (result.returncode, result.stdout.splitlines()) == (7, [PATCHED, "['--as', 'a b', '--help']"])
     missing = run("st_attn", "no-such-program")
     assert (missing.returncode, "is no program on PATH" in missing.stderr) == (127, True)
 
@@ -146,7 +154,7 @@ def sandbox(tmp_path):
 
 def test_provide_satisfies_pip_and_undo_leaves_no_trace(sandbox):
     python, site = sandbox
-    files.write(site, FASTVIDEO)
+    files.write(site, FASTVIDEO | KERNELS)
     before = set(site.iterdir())
     assert call(python, "-m", "ninjaless", "provide", "natten==0.21.7").returncode == 0
     result = call(python, "-m", "ninjaless", "provide", "natten==0.17.4+torch250cu124", "fastvideo-kernel")
@@ -155,8 +163,8 @@ def test_provide_satisfies_pip_and_undo_leaves_no_trace(sandbox):
     for requirement in ("natten==0.17.4", "natten==0.17.4+torch250cu124"):
         assert "already satisfied" in call(python, "-m", "pip", "install", "--no-index", requirement).stdout
     # -I ignores PYTHONPATH, as an embedded Python does.
-    printed = call(python, "-I", "-c", f"{VERSIONS}; {OWNERS}").stdout.splitlines()
-    assert printed == ["0.17.4+torch250cu124 0.17.4+torch250cu124", PATCHED]
+    printed = call(python, "-I", "-c", f"{HUB}; {VERSIONS}; {OWNERS}").stdout.splitlines()
+    assert printed == ["0.21.7", "0.17.4+torch250cu124 0.17.4+torch250cu124", PATCHED]
     assert call(python, "-m", "ninjaless", "provide", "--undo", "natten", "fastvideo-kernel").returncode == 0
     assert set(site.iterdir()) == before
 
@@ -179,3 +187,34 @@ def test_a_failed_provide_changes_nothing(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="cannot change"):
         installation.provide([catalog.resolve("natten==0.21.7")])
     assert {path: path.read_bytes() for path in before} == before
+
+
+def listed(folder):
+    return {
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() or path.name.startswith(".")
+    }
+
+
+def test_concurrent_provides_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(installation, "site_packages", lambda: tmp_path)
+    files.write(tmp_path, {".ninjaless-k1ll3d_x/new/natten/__init__.py": ""})
+    chosen = [catalog.resolve(f"natten=={release}") for release in catalog.NATTEN.releases[-8:]]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(installation.provide, [[each] for each in chosen]))
+    assert listed(tmp_path) in [set(files.installed(each)) for each in chosen]
+
+
+def test_pip_would_remove_all_that_is_provided():
+    texts = files.installed(catalog.resolve("natten==0.21.7"))
+    assert {line.split(",")[0] for line in texts["natten-0.21.7.dist-info/RECORD"].splitlines()} == set(texts)
+
+
+@posix_only
+def test_a_signal_lets_provide_finish(tmp_path, monkeypatch):
+    write = files.write
+    monkeypatch.setattr(installation, "site_packages", lambda: tmp_path)
+    monkeypatch.setattr(files, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGTERM)))
+    monkeypatch.setattr(sys, "argv", ["ninjaless", "provide", "st_attn"])
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+        main()
+    assert listed(tmp_path) == set(files.installed(catalog.resolve("st_attn")))

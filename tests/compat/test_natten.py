@@ -3,7 +3,11 @@
 import importlib
 import importlib.util
 import pickle
+import re
+import sys
+import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -129,6 +133,66 @@ def test_nested_tensors(natten_of):
         assert_close(out, functional.na1d_av(functional.na1d_qk(item[None], item[None], 3), item[None], 3)[0])
 
 
+def test_nested_tensors_of_whole_batches(natten_of, device):
+    functional, shapes = natten_of("0.17.4").functional, [(1, 2, 7, 16), (2, 3, 9, 16)]
+    items = [torch.randn(shape, device=device) for shape in shapes]
+    x, more = torch.nested.nested_tensor(items), torch.nested.nested_tensor([item[:, :, :2] for item in items])
+    scores = functional.na1d_qk(x, x, 3, 2, more)
+    for item, score, out in zip(
+        items, scores.unbind(), functional.na1d_av(scores, x, 3, 2, more).unbind(), strict=True
+    ):
+        assert_close(score, functional.na1d_qk(item, item, 3, 2, item[:, :, :2]))
+        assert_close(out, functional.na1d_av(score, item, 3, 2, item[:, :, :2]))
+    with pytest.raises(ValueError, match="query is not nested, key has 2 items; nest all"):
+        functional.na1d_qk(items[0], x, 3)
+
+
+@pytest.mark.parametrize("version", ["0.14.4", "0.14.6", "0.15.1", "0.17.3", "0.17.4", "0.17.5", "0.21.7"])
+def test_windows_that_the_release_refuses(natten_of, version):
+    natten, x = natten_of(version), torch.randn(1, 8, 8, 4)
+
+    def calls(size, dilation):
+        functional = natten.functional
+        yield "layer", lambda: natten.NeighborhoodAttention1D(4, num_heads=1, kernel_size=size, dilation=dilation)
+        if "0.15" < version < "0.20":
+            yield "unfused", lambda: functional.na1d_qk(x, x, size, dilation)
+            yield "unfused", lambda: functional.na1d_av(x[..., :size], x, size, dilation)
+        if version > "0.17":
+            yield "fused", lambda: functional.na1d(x, x, x, size, dilation=dilation)
+        if "0.17" < version < "0.20":
+            yield "biased", lambda: functional.na1d(x, x, x, size, dilation, rpb=torch.zeros(8, 2 * size - 1))
+
+    for _, call in calls(3, 0):
+        with pytest.raises(ValueError, match="dilation is 0"):
+            call()
+    for kind, call in calls(4, 1):
+        if version >= "0.17.5" and kind in ("layer", "fused"):
+            call()
+        else:
+            with pytest.raises(ValueError, match="give odd sizes"):
+                call()
+
+
+def test_a_stride_of_zero_is_refused(natten_of):
+    with pytest.raises(ValueError, match="stride is 0"):
+        natten_of("0.21.7").NeighborhoodAttention1D(4, 1, 3, stride=0)
+
+
+@pytest.mark.parametrize("version", ["0.17.4", "0.21.7"])
+def test_numpy_arguments(natten_of, device, version):
+    natten, x = natten_of(version), torch.randn(1, 6, 6, 6, 16, device=device)
+    usual = {"kernel_size": (3, 3), "dilation": 2, "is_causal": (True, False)}
+    numpy = {"kernel_size": np.array([3, 3]), "dilation": np.int32(2), "is_causal": (np.True_, np.False_)}
+    assert torch.equal(*(natten.functional.na2d(x, x, x, **window) for window in (numpy, usual)))
+    if version == "0.17.4":
+        scores = [natten.functional.na2d_qk(x, x, **window).softmax(-1) for window in (numpy, usual)]
+        assert torch.equal(*scores)
+        assert torch.equal(*(natten.functional.na2d_av(scores[0], x, **window) for window in (numpy, usual)))
+    layer = natten.NeighborhoodAttention2D(np.int64(16), np.int64(1), **numpy).to(device)
+    assert layer(x[0]).shape == x[0].shape
+    assert {type(each) for each in (layer.embed_dim, layer.head_dim, *layer.kernel_size, *layer.dilation)} == {int}
+
+
 def test_old_layers_pad_a_small_input(natten_of):
     layer, x = natten_of("0.14.6").NeighborhoodAttention2D(8, 2, 3, dilation=2), torch.randn(1, 4, 7, 8)
     assert_close(layer(x), layer(torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 2)))[:, :4])
@@ -196,7 +260,11 @@ def test_cosmos(natten_of):
 
 def test_switches_are_remembered(natten_of):
     natten = natten_of("0.17.4")
+    natten.use_autotuner(True)
+    assert not natten.is_autotuner_enabled()  # as in natten, while torch is deterministic
+    torch.use_deterministic_algorithms(False)
     assert natten.has_fused_na()
+    assert not natten.is_kv_parallelism_in_fused_na_enabled()
     assert (natten.is_fna_enabled(), natten.is_autotuner_enabled(), natten.is_gemm_na_enabled()) == (False, False, True)
     natten.use_fna()
     natten.use_autotuner(True)
@@ -205,6 +273,48 @@ def test_switches_are_remembered(natten_of):
     assert not natten.is_autotuner_enabled_for_backward()
     with pytest.raises(ValueError, match="pref is 'all'"):
         natten.set_memory_usage_preference("all")
+    assert natten.get_memory_usage_preference() == natten.context.MemoryUsagePreference.Default == "default"
+    assert natten.is_kv_parallelism_in_fused_na_enabled()
+    natten.context.NattenContext.reset()
+    assert (natten.is_fna_enabled(), natten.is_kv_parallelism_in_fused_na_enabled()) == (False, False)
+    natten.use_deterministic_algorithms()
+    with pytest.raises(RuntimeError, match="deterministic mode excludes the autotuner"):
+        natten.use_autotuner(True)
+
+
+def test_tile_configurations_unpack_and_are_accepted(natten_of):
+    natten, x = natten_of("0.21.7"), torch.randn(1, 5, 5, 1, 8)
+    (q_tile, kv_tile), schedule = natten.get_configs_for_cutlass_hopper_fna(x, x, x)[0]
+    assert (len(q_tile), len(kv_tile), type(schedule)) == (2, 2, natten.types.KernelSchedule)
+    assert natten.get_configs_for_cutlass_fna(x, x, x)[0] == (q_tile, kv_tile)
+    assert list(map(type, natten.get_bwd_configs_for_cutlass_hopper_fmha(*[x[0]] * 3)[0])) == [int, int]
+    tuned = natten.na2d(x, x, x, 3, q_tile_shape=q_tile, kv_tile_shape=kv_tile, kernel_schedule=schedule)
+    assert torch.equal(tuned, natten.na2d(x, x, x, 3))
+    assert importlib.import_module("natten.version").__version__ == "0.21.7"
+
+
+def test_flops_by_formula_and_by_fvcore(natten_of, monkeypatch):
+    flops, shape = natten_of("0.17.4").flops, (2, 6, 7, 3, 8)
+    assert flops.fna_flop_count(shape, shape, shape, (3, 5), 1, False, True) == 2 * 2 * 2016 * 15
+    assert flops.na_av_flop_count((2, 6, 7, 3, 9), shape, 3, 1, False, False, return_macs=True) == 2016 * 9
+
+    class Analysis:
+        def __init__(self, *program):
+            self.seen = [program]
+
+        def set_op_handle(self, **handles):
+            self.seen.append(len(handles))
+            return self
+
+        def unsupported_ops_warnings(self, enabled):
+            self.seen.append(enabled)
+            return self
+
+        def total(self):
+            return self.seen
+
+    monkeypatch.setitem(sys.modules, "fvcore.nn", types.SimpleNamespace(FlopCountAnalysis=Analysis))
+    assert flops.get_flops("model", "input", disable_warnings=True) == [("model", "input"), 3, False]
 
 
 def test_the_flop_counter_knows_our_ops(natten_of):
@@ -225,16 +335,32 @@ def test_the_flop_counter_knows_our_ops(natten_of):
     ]
 
 
-def test_a_name_from_another_generation_gets_its_spec(natten_of):
+def specs_in(message):
+    return re.findall(r"==([\d.]+\d)", str(message))
+
+
+def test_a_name_from_another_generation_gets_every_spec(natten_of, caplog):
     natten = natten_of("0.21.7")
-    with pytest.raises(ImportError, match=r"no natten.functional.natten2dav; natten==0.17.4 has it"):
+    with pytest.raises(
+        ImportError, match=r"(?s)no natten.functional.natten2dav.*0.14.4 \(or 0.14.1, 0.14.2\): layers"
+    ) as error:
         from natten.functional import natten2dav  # noqa: F401
-    with pytest.raises(AttributeError, match=r"natten==0.17.5 has it"):
+    assert specs_in(error.value) == ["0.14.4", "0.14.5", "0.14.6", "0.15.1", "0.17.3", "0.17.4"]
+    with pytest.raises(AttributeError, match=r"no natten.use_fused_na") as error:
         natten.use_fused_na()
-    with pytest.raises(ModuleNotFoundError, match=r"no natten.flops; natten==0.17.5 has it"):
+    assert specs_in(error.value) == ["0.17.3", "0.17.4", "0.17.5"]
+    with pytest.raises(ModuleNotFoundError, match=r"natten.flops"):
         import natten.flops
     assert not hasattr(natten, "has_fused_na")
     assert importlib.util.find_spec("natten.flops") is None
+    (message,) = caplog.messages
+    assert ("no natten.flops" in message, specs_in(message)[-1]) == (True, "0.17.5")
+
+
+def test_torchsparse_names_both_older_specs(torchsparse_of):
+    with pytest.raises(AttributeError, match="sparse_quantize shifts") as error:
+        torchsparse_of("2.1.0").PointTensor()
+    assert specs_in(error.value) == ["1.4.0", "2.0.0"]
 
 
 def test_old_releases_have_no_context(natten_of):
@@ -260,6 +386,25 @@ def test_packed_sequences(natten_of):
     assert_close(natten.attention(q, k, v, seqlens_Q=torch.tensor([3, 6]), seqlens_KV=torch.tensor([5, 4])), expected)
     ends = {"cumulative_seqlen_Q": torch.tensor([0, 3, 9]), "cumulative_seqlen_KV": torch.tensor([0, 5, 9])}
     assert_close(natten.attention(q, k, v, **ends, max_seqlen_Q=6, max_seqlen_KV=5, return_lse=True)[0], expected)
+    generate = natten.utils.varlen.generate_varlen_parameters
+    made = generate(q, k, v, torch.tensor([3, 6]), np.array([5, 4]))
+    assert_close(made, (*(each.int() for each in ends.values()), 6, 5))
+    assert generate(q, k, v) == (None, None, 0, 0)
+    with pytest.raises(ValueError, match="seqlens_KV is None; give both"):
+        generate(q, k, v, torch.tensor([3, 6]))
+
+
+def test_merging_parts_with_no_keys(natten_of, device):
+    natten, (q, k, v) = natten_of("0.21.7"), torch.randn(3, 1, 4, 2, 8, device=device)
+    nothing, something = (natten.attention(q, k[:, :keys], v[:, :keys], return_lse=True) for keys in (0, 4))
+    assert_close(natten.attention(q, k[:, :0], v[:, :0]), nothing[0])
+    for other in (nothing, something):
+        outputs = [torch.full_like(q, torch.nan).requires_grad_(), other[0].clone().requires_grad_()]
+        lses = [lse.clone().requires_grad_() for _, lse in (nothing, other)]
+        merged = natten.merge_attentions(outputs, lses)
+        assert_close(merged, other)
+        grads = torch.autograd.grad(merged[0].sum() + merged[1].exp().sum(), outputs + lses)
+        assert all(grad.isfinite().all() for grad in grads)
 
 
 def test_merging_is_one_softmax(natten_of):

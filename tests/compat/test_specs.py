@@ -24,9 +24,12 @@ def test_a_spec_resolves_as_pip_would(spec, served):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("natten", r"(?s)needs a version.*0\.14\.4  \(OneFormer\).*Cosmos"),
+        (
+            "natten",
+            r"(?s)needs a version.*==0\.14\.4 \(or 0\.14\.1, 0\.14\.2\): layers.*==0\.17\.3.*WeatherMesh\n.*==0\.17\.4",
+        ),
         ("natten==0.16.0", r"(?s)matches no release.*0\.17\.4"),
-        ("flash-attn==2.0", r"(?s)names no package.*natten 0\.14\.1.*st_attn.*fastvideo-kernel"),
+        ("flash-attn==2.0", r"names no package.*use one of: natten, st_attn, fastvideo-kernel, \D+$"),
         ("natten=0.17.4", "is no requirement"),
         ("git+https://github.com/SHI-Labs/NATTEN", "always builds: remove that line"),
         ("natten @ https://example.com/natten.whl", "always builds"),

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import filelock
@@ -27,8 +28,8 @@ def enable(chosen: list[Served]) -> None:
     os.environ["PYTHONPATH"] = python_path(folder)
     importlib.invalidate_caches()
     for package, _ in chosen:
-        if package.is_patch:
-            patching.watch(package.module)
+        for module in package.patched:
+            patching.watch(module)
 
 
 def python_path(folder: str) -> str:
@@ -39,9 +40,9 @@ def python_path(folder: str) -> str:
 def prepare(chosen: list[Served]) -> Path:
     """The folder that serves these packages. Any number of processes may ask for it at once."""
     texts = {path: text for each in chosen if not each.package.is_patch for path, text in files.stand_in(each).items()}
-    if patched := [package for package, _ in chosen if package.is_patch]:
+    if patched := [module for package, _ in chosen for module in package.patched]:
         texts["sitecustomize.py"] = files.sitecustomize(patched)
-    folder = cache.folder() / "compat" / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+    folder = _home() / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
@@ -49,6 +50,18 @@ def prepare(chosen: list[Served]) -> Path:
     except OSError as error:
         raise OSError(f"cannot write {folder} ({error.strerror}); set {cache.VARIABLE} to a writable folder") from error
     return folder
+
+
+def _home() -> Path:
+    """PYTHONPATH has no way to escape its separator, so a cache with one in its path cannot be used."""
+    if os.pathsep not in str(cache.folder()):
+        return cache.folder() / "compat"
+    if os.pathsep not in tempfile.gettempdir():
+        return Path(tempfile.mkdtemp(prefix="ninjaless-"))  # children may outlive this process, so it stays
+    raise ValueError(
+        f"the cache is {str(cache.folder())!r}, and PYTHONPATH cannot hold a path with {os.pathsep!r}; "
+        f"set {cache.VARIABLE} to a folder without one"
+    )
 
 
 def _holds(path: Path, text: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -14,7 +14,8 @@ from packaging.version import Version
 
 class Generation(NamedTuple):
     releases: tuple[str, ...]
-    used_by: str = ""
+    marks: str = ""  # what tells its programs from the other generations'
+    used_by: str = ""  # only programs that have been run on it
 
 
 class Package(NamedTuple):
@@ -22,6 +23,11 @@ class Package(NamedTuple):
     module: str  # as programs import it
     is_patch: bool  # it stays installed and is patched; otherwise we stand in for it
     generations: tuple[Generation, ...]  # with several, a SPEC needs a version
+    also_patches: tuple[str, ...] = ()  # other modules through which programs get it
+
+    @property
+    def patched(self) -> tuple[str, ...]:
+        return (self.module,) * self.is_patch + self.also_patches
 
     @property
     def releases(self) -> list[str]:
@@ -36,8 +42,8 @@ class Served(NamedTuple):
         return f"{self.package.name}=={self.version}"
 
 
-def _generation(releases: str, used_by: str = "") -> Generation:
-    return Generation(tuple(releases.split()), used_by)
+def _generation(releases: str, marks: str = "", used_by: str = "") -> Generation:
+    return Generation(tuple(releases.split()), marks, used_by)
 
 
 NATTEN = Package(
@@ -45,16 +51,21 @@ NATTEN = Package(
     "natten",
     is_patch=False,
     generations=(
-        _generation("0.14.1 0.14.2 0.14.4", "OneFormer"),
-        _generation("0.14.5 0.14.6", "the first NAT and DiNAT releases, allin1"),
-        _generation("0.15.0 0.15.1", "programs that call na2d_qk_with_bias"),
+        _generation("0.14.1 0.14.2 0.14.4", "layers take (dim, kernel_size, num_heads); natten2dav(attn, v, dilation)"),
+        _generation("0.14.5", "layers take (dim, num_heads, kernel_size); natten2dav(attn, v, dilation)"),
+        _generation("0.14.6", "layers take bias=, on by default; natten2dav(attn, v, kernel_size, dilation)"),
+        _generation("0.15.0 0.15.1", "as 0.14.6, with na2d_qk_with_bias and 3-D layers"),
         _generation(
-            "0.17.0 0.17.1 0.17.3 0.17.4",
-            "transformers' DiNAT, k-diffusion, StyleNAT, NAT, OverLoCK, WeatherMesh, allin1",
+            "0.17.0 0.17.1 0.17.3",
+            "layers take rel_pos_bias=, off by default; FusedNeighborhoodAttention3D.apply returns one tensor",
+            "WeatherMesh",
         ),
+        _generation("0.17.4", "as 0.17.3, but that apply returns (output, lse)", "transformers' DiNAT"),
         _generation("0.17.5", "as 0.17.4, less the natten2dav names"),
-        _generation("0.20.0 0.20.1 0.21.0 0.21.1 0.21.5 0.21.6 0.21.7", "Cosmos, PhysicsNeMo, NAF"),
+        _generation("0.20.0 0.20.1 0.21.0 0.21.1", "stride comes before dilation; no rpb"),
+        _generation("0.21.5 0.21.6 0.21.7", "as 0.21.1, but attention() takes is_causal before scale", "LTX-2"),
     ),
+    also_patches=("kernels",),
 )
 PACKAGES = (
     NATTEN,
@@ -70,9 +81,9 @@ PACKAGES = (
         "torchsparse",
         is_patch=False,
         generations=(
-            _generation("1.4.0", "mmdetection3d's MinkUNet and SPVCNN, One-2-3-45, early spvnas; x, y, z, batch"),
-            _generation("2.0.0", "as 1.4.0, with backbones"),
-            _generation("2.1.0", "spvnas, TRELLIS, Direct3D-S2; batch, x, y, z"),
+            _generation("1.4.0", "coordinates are x, y, z, batch; sparse_quantize shifts them to 0", "NeuralRecon"),
+            _generation("2.0.0", "x, y, z, batch; no shift, and a stride drops some negative voxels, unlike 1.4.0"),
+            _generation("2.1.0", "coordinates are batch, x, y, z, and are divided by the stride"),
         ),
     ),
     Package("optimum-quanto", "optimum.quanto", is_patch=True, generations=(_generation("0.2.4 0.2.5 0.2.6 0.2.7"),)),
@@ -105,7 +116,7 @@ def resolve(spec: str) -> Served:
         return Served(package, _installed_version(package, requirement))
     if not requirement.specifier and len(package.generations) > 1:
         raise ValueError(
-            f"SPEC {spec!r} needs a version, as generations read one call differently:\n{_listing(package)}"
+            f"SPEC {spec!r} needs a version, as generations read one call differently:\n{listing(package)}"
         )
     # An exact pin is kept as written, with any local suffix, so that pip counts it as satisfied.
     pinned = [
@@ -114,7 +125,7 @@ def resolve(spec: str) -> Served:
     for version in [*pinned, *reversed(package.releases)]:
         if requirement.specifier.contains(version) and _is_release(package, version):
             return Served(package, str(Version(version)))
-    raise ValueError(f"SPEC {spec!r} matches no release that ninjaless serves:\n{_listing(package)}")
+    raise ValueError(f"SPEC {spec!r} matches no release that ninjaless serves:\n{listing(package)}")
 
 
 def parse(spec: str) -> tuple[Package, Requirement]:
@@ -127,7 +138,8 @@ def parse(spec: str) -> tuple[Package, Requirement]:
     for package in PACKAGES:
         if canonicalize_name(package.name) == canonicalize_name(requirement.name):
             return package, requirement
-    raise ValueError(f"SPEC {spec!r} names no package that ninjaless serves:\n" + "\n".join(map(_listing, PACKAGES)))
+    names = ", ".join(package.name for package in PACKAGES)
+    raise ValueError(f"SPEC {spec!r} names no package that ninjaless serves; use one of: {names}")
 
 
 def _is_release(package: Package, version: str) -> bool:
@@ -144,14 +156,17 @@ def _installed_version(package: Package, requirement: Requirement) -> str:
     if not _is_release(package, version) or not requirement.specifier.contains(version, prereleases=True):
         raise ValueError(
             f"SPEC is {str(requirement)!r} and {package.name} {version} is installed; {remedy}. "
-            f"ninjaless serves:\n{_listing(package)}"
+            f"ninjaless serves:\n{listing(package)}"
         )
     return version
 
 
-def _listing(package: Package) -> str:
-    lines = [
-        f"  {package.name} {', '.join(releases)}" + (f"  ({used_by})" if used_by else "")
-        for releases, used_by in package.generations
-    ]
+def listing(package: Package, among: Callable[[str], bool] = lambda _: True) -> str:
+    """A line for each generation, with those of its releases that are `among` the wanted."""
+    lines = []
+    for generation in package.generations:
+        if releases := list(filter(among, generation.releases)):
+            older = f" (or {', '.join(releases[:-1])})" if releases[:-1] else ""
+            notes = "; ".join(filter(None, [generation.marks, generation.used_by and f"for {generation.used_by}"]))
+            lines.append(f"  {package.name}=={releases[-1]}{older}" + (notes and f": {notes}"))
     return "\n".join(lines)

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import filelock
 
 from ninjaless.compat import files
 from ninjaless.compat.catalog import Package, Served
+
+_SCRATCH, _LOCK = ".ninjaless-", ".ninjaless.lock"
+_PATIENCE_SECONDS = 20
 
 
 def site_packages() -> Path:
@@ -20,32 +29,46 @@ def site_packages() -> Path:
 
 def provide(chosen: list[Served]) -> None:
     """All of them are installed, or nothing changes."""
-    texts: dict[str, str] = {}
-    for served in chosen:
-        if served.package.is_patch:
-            texts[_patch_file(served.package).name] = f"{files.MARK}\n{files.patch_line(served.package)}"
-        else:
-            _refuse_to_overwrite(served.package)
-            texts |= files.stand_in(served)
-    _exchange([path for package, _ in chosen for path in _provided(package)], texts)
+    with _alone():
+        for package, _ in chosen:
+            if not package.is_patch:
+                _refuse_to_overwrite(package)
+        texts = {path: text for served in chosen for path, text in files.installed(served).items()}
+        _exchange([path for package, _ in chosen for path in _provided(package)], texts)
 
 
 def undo(package: Package) -> bool:
     """Returns whether there was anything to remove."""
-    if provided := _provided(package):
-        _exchange(provided, {})
+    if not _provided(package) and not os.access(site_packages(), os.W_OK):
+        return False
+    with _alone():
+        _exchange(provided := _provided(package), {})
     return bool(provided)
 
 
-def _patch_file(package: Package) -> Path:
-    return site_packages() / f"ninjaless_patch_{package.module}.pth"
+@contextmanager
+def _alone() -> Iterator[None]:
+    """One process at a time changes site-packages. This kind of lock leaves no file behind."""
+    site = site_packages()
+    try:
+        with filelock.SoftFileLock(site / _LOCK, timeout=_PATIENCE_SECONDS):
+            for abandoned in site.glob(f"{_SCRATCH}{'?' * 8}"):  # by a process that was killed
+                shutil.rmtree(abandoned, ignore_errors=True)
+            yield
+    except filelock.Timeout:
+        raise OSError(f"another `ninjaless provide` is at work; if none is, delete {site / _LOCK}") from None
+    except OSError as error:
+        raise OSError(
+            f"cannot change {site} ({error.strerror}); use a virtual environment, or `ninjaless run`"
+        ) from error
 
 
 def _provided(package: Package) -> list[Path]:
     """What `provide` has put in site-packages for this package."""
     site = site_packages()
+    start_up = site / files.patch_file(package)
     marks = {
-        _patch_file(package): (_patch_file(package), files.MARK),
+        start_up: (start_up, files.MARK),
         site / package.module: (site / package.module / "__init__.py", files.MARK),
         **{path: (path / "INSTALLER", files.INSTALLER) for path in site.glob(f"{package.module}-*.dist-info")},
     }
@@ -70,20 +93,15 @@ def _refuse_to_overwrite(package: Package) -> None:
 def _exchange(old: list[Path], texts: dict[str, str]) -> None:
     """Swap entries of site-packages by renaming, and swap back if any step fails."""
     site, done = site_packages(), []
-    try:
-        with tempfile.TemporaryDirectory(prefix=".ninjaless-", dir=site) as scratch:
-            files.write(Path(scratch, "new"), texts)
-            moves = [(path, Path(scratch, path.name)) for path in old]
-            moves += [(path, site / path.name) for path in Path(scratch).glob("new/*")]
-            try:
-                for source, target in moves:
-                    source.rename(target)
-                    done.append((source, target))
-            except BaseException:
-                for source, target in reversed(done):
-                    target.rename(source)
-                raise
-    except OSError as error:
-        raise OSError(
-            f"cannot change {site} ({error.strerror}); use a virtual environment, or `ninjaless run`"
-        ) from error
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=site) as scratch:
+        files.write(Path(scratch, "new"), texts)
+        moves = [(path, Path(scratch, path.name)) for path in old]
+        moves += [(path, site / path.name) for path in Path(scratch).glob("new/*")]
+        try:
+            for source, target in moves:
+                source.rename(target)
+                done.append((source, target))
+        except BaseException:
+            for source, target in reversed(done):
+                target.rename(source)
+            raise

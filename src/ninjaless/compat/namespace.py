@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ast
-import dis
+import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from packaging.version import Version
+
+from ninjaless.compat import catalog
 
 
 class Export(NamedTuple):
@@ -74,29 +76,41 @@ def _module(package: str, path: str, elsewhere: _Elsewhere) -> ModuleType:
 
 
 class _Elsewhere:
-    """Says which release has a name or module that this one lacks, while `hasattr` and `find_spec` still say no."""
+    """Says which releases have a name or module that this one lacks, while `hasattr` and `find_spec` still say no."""
 
     def __init__(self, package: str, version: str, exports: Sequence[Export]) -> None:
         self._package, self._version, self._exports = package, version, exports
+        self._reported: set[str] = set()
 
-    def _message(self, missing: str, holders: Iterable[Export]) -> str:
-        release = max((export.until for export in holders), key=Version, default=None)
-        hint = f"; {self._package}=={release} has it, so ask for that SPEC" if release else ""
-        return f"ninjaless's {self._package} {self._version} has no {missing}{hint}"
+    def _as_name(self, inner: str) -> list[Export]:
+        path, _, name = inner.rpartition(".")
+        return [export for export in self._exports if export.name == name and path in export.modules]
+
+    def _as_module(self, inner: str) -> list[Export]:
+        return [e for e in self._exports if any(f"{path}.".startswith(f"{inner}.") for path in e.modules)]
+
+    def _message(self, inner: str) -> str:
+        message = f"ninjaless's {self._package} {self._version} has no {self._package}.{inner}"
+        holders = self._as_name(inner) + self._as_module(inner)
+        for package in catalog.PACKAGES:
+            if holders and package.module == self._package:
+                specs = catalog.listing(package, lambda release: any(export.is_in(release) for export in holders))
+                message += f". Of the SPECs that have it, ask for the one that the program was written for:\n{specs}"
+        return message
 
     def explainer(self, path: str) -> Callable[[str], Any]:
         def missing(name: str) -> Any:
-            inner = f"{path}.{name}".lstrip(".")
-            holders = (e for e in self._exports if (e.name == name and path in e.modules) or inner in e.modules)
-            # `from a import b` would replace an AttributeError's message with its own.
-            caller = sys._getframe(1)
-            importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
-            raise (ImportError if importing else AttributeError)(self._message(f"{self._package}.{inner}", holders))
+            raise AttributeError(self._message(f"{path}.{name}".lstrip(".")))
 
         return missing
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        """`from a import b` discards an AttributeError's message, but then looks for a module `a.b`."""
         package, _, inner = name.partition(".")
-        if package == self._package and sys._getframe(2).f_code.co_name != "find_spec":
-            holders = (export for export in self._exports if inner in export.modules)
-            raise ModuleNotFoundError(self._message(name, holders), name=name)
+        if package != self._package or not inner:
+            return
+        if self._as_name(inner) and not self._as_module(inner):
+            raise ImportError(self._message(inner), name=name)
+        if inner not in self._reported:  # raising would break a program that only asks whether the module exists
+            self._reported.add(inner)
+            logging.getLogger("ninjaless").warning(self._message(inner))

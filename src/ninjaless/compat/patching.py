@@ -30,7 +30,7 @@ class _Finder:
         if name != self.name:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):  # old six has none
                 spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
@@ -47,6 +47,8 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         patch = _patch_for(module.__name__)
+        # Tools that read a package's resources go by its loader's type.
+        module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
         if not getattr(patch, "REPLACES_EVERY_NAME", False):
             self._loader.exec_module(module)
         patch.patch(module)

@@ -10,21 +10,7 @@ from torch import Tensor
 
 from ninjaless.attention import checks, neighborhood_attention
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
-
-
-def check_all_args(na_dim: int, kernel_size: Any, dilation: Any, is_causal: Any, **stride: Any) -> tuple[Any, ...]:
-    """Each argument as a tuple with one entry per axis."""
-    steps = [checks.counts(name, value or 1, na_dim) for name, value in {**stride, "dilation": dilation}.items()]
-    kernel, causal = (
-        checks.counts("kernel_size", kernel_size, na_dim),
-        checks.flags("is_causal", is_causal or False, na_dim),
-    )
-    return (tuple(kernel), *(tuple(each) for each in steps), tuple(causal))
-
-
-def with_depth(depth: int | None, other: Any) -> Any:
-    """Older 3-D calls give the first axis apart from the other two."""
-    return other if depth is None else (depth, other, other)
+from ninjaless.compat.natten.arguments import check_odd, plain, with_depth
 
 
 def _check_rank(name: str, tensor: Tensor, rank: int | None) -> None:
@@ -36,11 +22,19 @@ def _as_bias(rpb: Tensor | None, key: Tensor) -> Tensor | None:
     return None if rpb is None else rpb.to(torch.promote_types(key.dtype, torch.float32))
 
 
-def _each_item(function: Any, tensors: dict[str, Any], **settings: Any) -> Tensor:
-    """A nested tensor is a batch of different sizes."""
-    items = {name: tensor.unbind() for name, tensor in tensors.items() if tensor is not None}
-    batches = [dict(zip(items, (t[None] for t in item), strict=True)) for item in zip(*items.values(), strict=True)]
-    return torch.nested.as_nested_tensor([function(**batch, **settings)[0] for batch in batches])
+def _each_item(function: Any, tensors: dict[str, Any], rank: int, **settings: Any) -> Tensor:
+    """Each item of a nested tensor is a problem of its own, with or without a batch axis."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    if not all(tensor.is_nested for tensor in given.values()) or len({t.size(0) for t in given.values()}) > 1:
+        found = [f"{name} {f'has {t.size(0)} items' if t.is_nested else 'is not nested'}" for name, t in given.items()]
+        raise ValueError(f"{', '.join(found)}; nest all of them, with as many items each")
+    results = []
+    for item in zip(*(tensor.unbind() for tensor in given.values()), strict=True):
+        batched = item[0].dim() != rank + 2
+        batch = {name: tensor if batched else tensor[None] for name, tensor in zip(given, item, strict=True)}
+        result = function(**batch, rank=rank, **settings)
+        results.append(result if batched else result[0])
+    return torch.nested.as_nested_tensor(results)
 
 
 def fused(
@@ -57,19 +51,23 @@ def fused(
     additional_keys: Tensor | None = None,
     additional_values: Tensor | None = None,
     return_lse: Any = False,
+    odd: bool = False,
     **_: Any,
 ) -> Any:
     """Neighborhood attention on [batch, *token axes, heads, dim]."""
     _check_rank("query", query, rank)
+    kernel_size = plain(kernel_size)
+    if odd or rpb is not None:
+        check_odd(kernel_size)
     return neighborhood_attention(
         query,
         key,
         value,
         kernel_size,
-        stride=1 if stride is None else stride,
-        dilation=1 if dilation is None else dilation,
-        is_causal=is_causal or False,
-        scale=scale or None,
+        stride=plain(stride, 1),
+        dilation=plain(dilation, 1),
+        is_causal=plain(is_causal) or False,
+        scale=plain(scale) or None,
         bias=_as_bias(rpb, key),
         additional_keys=additional_keys,
         additional_values=additional_values,
@@ -93,15 +91,17 @@ def scores(
     """Unscaled scores for each query's window, then for the additional keys, on [batch, heads, *token axes, dim]."""
     rpb = bias if rpb is None else rpb
     if kernel_size is None and rpb is not None:
-        kernel_size = (rpb.shape[1] + 1) // 2
-    kernel_size, dilation = with_depth(kernel_size_d, kernel_size), with_depth(dilation_d, dilation or 1)
-    if query.is_nested:
+        kernel_size = (int(rpb.shape[1]) + 1) // 2
+    kernel_size, dilation = with_depth(kernel_size_d, kernel_size), with_depth(dilation_d, plain(dilation, 1))
+    is_causal = plain(is_causal) or False
+    check_odd(kernel_size)
+    if query.is_nested or key.is_nested:
         tensors = {"query": query, "key": key, "additional_keys": additional_keys}
         return _each_item(
             scores, tensors, rank=rank, dilation=dilation, kernel_size=kernel_size, is_causal=is_causal, rpb=rpb
         )
     _check_rank("query", query, rank)
-    result = neighborhood_scores(query, key, kernel_size, dilation, is_causal or False, _as_bias(rpb, key))
+    result = neighborhood_scores(query, key, kernel_size, dilation, is_causal, _as_bias(rpb, key))
     if additional_keys is None:
         return result
     checks.shaped("additional_keys", additional_keys, [*key.shape[:2], "tokens", key.shape[-1]], "to match key")
@@ -121,18 +121,20 @@ def sums(
 ) -> Tensor:
     """Each query's sum of the values in its window, and of the additional values, under the weights `attn`."""
     if kernel_size is None:
-        kernel_size = attn.shape[-1] if rank == 1 else math.isqrt(attn.shape[-1])
-    kernel_size, dilation = with_depth(kernel_size_d, kernel_size), with_depth(dilation_d, dilation or 1)
-    if value.is_nested:
+        kernel_size = int(attn.size(-1)) if rank == 1 else math.isqrt(attn.size(-1))
+    kernel_size, dilation = with_depth(kernel_size_d, kernel_size), with_depth(dilation_d, plain(dilation, 1))
+    is_causal = plain(is_causal) or False
+    check_odd(kernel_size)
+    if attn.is_nested or value.is_nested:
         tensors = {"attn": attn, "value": value, "additional_values": additional_values}
         return _each_item(sums, tensors, rank=rank, dilation=dilation, kernel_size=kernel_size, is_causal=is_causal)
     _check_rank("value", value, rank)
     attn = attn.to(value.dtype)
     if additional_values is None:
-        return neighborhood_sums(attn, value, kernel_size, dilation, is_causal or False)
+        return neighborhood_sums(attn, value, kernel_size, dilation, is_causal)
     checks.shaped(
         "additional_values", additional_values, [*value.shape[:2], "tokens", value.shape[-1]], "to match value"
     )
     in_window, beyond = attn.tensor_split([attn.shape[-1] - additional_values.shape[2]], -1)
-    result = neighborhood_sums(in_window, value, kernel_size, dilation, is_causal or False)
+    result = neighborhood_sums(in_window, value, kernel_size, dilation, is_causal)
     return result + (beyond.flatten(2, -2) @ additional_values).unflatten(2, value.shape[2:-1])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.attention import checks, neighborhood_attention
+from ninjaless.compat.natten.arguments import plain
 
 
 def attention(
@@ -34,16 +35,33 @@ def attention(
     sequences = zip(
         *(_unpacked(*pair) for pair in ((query, query_lengths), (key, key_lengths), (value, key_lengths))), strict=True
     )
-    results = [attend(q, k, v, scale or None, is_causal) for q, k, v in sequences]
+    results = [attend(q, k, v, plain(scale) or None, bool(is_causal)) for q, k, v in sequences]
     out, *lse = (_packed(pieces, query.shape[1]) for pieces in zip(*results, strict=True))
     return (out, lse[0]) if return_lse else out
+
+
+def generate_varlen_parameters(
+    query: Tensor, key: Tensor, value: Tensor, seqlens_Q: Any, seqlens_KV: Any
+) -> tuple[Tensor | None, Tensor | None, int, int]:
+    """`attention`'s cumulative_seqlen_Q, cumulative_seqlen_KV, max_seqlen_Q and max_seqlen_KV."""
+    if seqlens_Q is None and seqlens_KV is None:
+        return None, None, 0, 0
+    for name, tensor in {"query": query, "key": key, "value": value}.items():
+        checks.shaped(name, tensor, [1, "tokens", "heads", "dim"], "with the sequences packed end to end")
+    sides = [torch.as_tensor(() if each is None else each, device=query.device) for each in (seqlens_Q, seqlens_KV)]
+    if sides[0].dim() != 1 or sides[0].shape != sides[1].shape or not len(sides[0]):
+        raise ValueError(
+            f"seqlens_Q is {seqlens_Q} and seqlens_KV is {seqlens_KV}; give both, with one length for each sequence"
+        )
+    query_ends, key_ends = (torch.nn.functional.pad(side.cumsum(0, dtype=torch.int32), (1, 0)) for side in sides)
+    return query_ends, key_ends, int(sides[0].max()), int(sides[1].max())
 
 
 def _lengths(packing: dict[str, Any], side: str, tensor: Tensor) -> list[int]:
     lengths, cumulative = packing.get(f"seqlens_{side}"), packing.get(f"cumulative_seqlen_{side}")
     if cumulative is not None:
-        return cumulative.diff().tolist()
-    return [tensor.shape[1]] if lengths is None else lengths.tolist()
+        return torch.as_tensor(cumulative).diff().tolist()
+    return [tensor.shape[1]] if lengths is None else torch.as_tensor(lengths).tolist()
 
 
 def _unpacked(tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
@@ -95,6 +113,12 @@ def merge_attentions(outputs: Sequence[Tensor], lse_tensors: Sequence[Tensor], *
         checks.shaped(f"outputs[{index}]", out, outputs[0].shape, "like the first")
         checks.shaped(f"lse_tensors[{index}]", lse, out.shape[:-1], "to match its output")
     parts = torch.stack(list(lse_tensors)).to(torch.promote_types(lse_tensors[0].dtype, torch.float32))
-    total = parts.logsumexp(0)
-    merged = sum(out * share[..., None] for out, share in zip(outputs, (parts - total).exp(), strict=True))
-    return torch.as_tensor(merged).to(outputs[0].dtype), total
+    # A part with no keys has an lse of minus infinity. Where all are such, a softmax over them would be 0 / 0.
+    empty = parts == -torch.inf
+    all_empty = empty.all(0)
+    parts = parts.masked_fill(all_empty, 0)
+    merged = sum(
+        out.masked_fill(unused[..., None], 0) * share[..., None]
+        for out, unused, share in zip(outputs, empty, parts.softmax(0), strict=True)
+    )
+    return torch.as_tensor(merged).to(outputs[0].dtype), parts.logsumexp(0).masked_fill(all_empty, -torch.inf)

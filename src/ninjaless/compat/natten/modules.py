@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ninjaless.attention import checks
 from ninjaless.attention.nn import NeighborhoodAttention
 from ninjaless.compat.natten import switches
-from ninjaless.compat.natten.calls import check_all_args, with_depth
+from ninjaless.compat.natten.arguments import check_all_args, check_odd, plain, with_depth
 
 
 class Layer(NeighborhoodAttention):
@@ -66,24 +66,27 @@ def initialize(
     bias: bool = False,
     kernel_size_d: int | None = None,
     dilation_d: int | None = None,
+    odd: bool = False,
     **_: Any,
 ) -> None:
     self.rank = na_dim or self.rank
     adaptive = isinstance(dilation, str)
-    dilation = 1 if adaptive else dilation or 1
+    kernel_size, dilation = plain(kernel_size), 1 if adaptive else plain(dilation, 1)
     kernel, strides, steps, causal = check_all_args(
         self.rank, with_depth(kernel_size_d, kernel_size), with_depth(dilation_d, dilation), is_causal, stride=stride
     )
+    if odd or rel_pos_bias:
+        check_odd(kernel)
     NeighborhoodAttention.__init__(
         self,
-        embed_dim or dim,
-        num_heads,
+        plain(embed_dim or dim),
+        plain(num_heads),
         kernel,
         strides,
         steps,
         causal,
         qkv_bias,
-        qk_scale,
+        plain(qk_scale),
         proj_drop,
         rel_pos_bias=rel_pos_bias or bias,
         attn_drop=attn_drop,

@@ -5,14 +5,13 @@ In a module or a name, `#` stands for the number of token axes. "." is the packa
 
 from __future__ import annotations
 
-import enum
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ninjaless.compat.namespace import Export, function
-from ninjaless.compat.natten import calls, dense, flops, switches
+from ninjaless.compat.natten import arguments, calls, configs, dense, flops, switches
 from ninjaless.compat.natten.modules import Layer, PaddingLayer, initialize
 from ninjaless.compat.natten.switches import getter, setter
 
@@ -64,10 +63,8 @@ def _autograd_function(target: Callable[..., Any], **always: Any) -> _Make:
     return make
 
 
-class KernelSchedule(enum.Enum):
-    NonPersistent = 0
-    WarpSpecializedCooperative = 1
-    WarpSpecializedPingpong = 2
+def _version(_: str, home: str, __: dict[str, Any]) -> str:
+    return sys.modules[home.partition(".")[0]].__version__
 
 
 _F, _TOP_F, _CONTEXT = "functional", "functional .", "context ."
@@ -94,24 +91,17 @@ _PROJECTIONS = "qkv_bias=True, qk_scale=None, attn_drop=0.0, proj_drop=0.0"
 _BIASED = f"dim, num_heads, kernel_size, dilation=1, is_causal=False, rel_pos_bias=False, {_PROJECTIONS}"
 _STRIDED = "num_heads, kernel_size, stride=1, dilation=1, is_causal=False, qkv_bias=True, qk_scale=None, proj_drop=0.0"
 _SCORES, _SUMS = _calls(calls.scores), _calls(calls.sums)
-_AUTOTUNER = {
-    "tune_forward": "forward_pass",
-    "tune_backward": "backward_pass",
-    "thorough_forward": "thorough_mode_forward",
-    "thorough_backward": "thorough_mode_backward",
-}
+_OLD_FUSED = _calls(calls.fused, odd=True)
+_LATE_FUSED = f"na#d({_LEGACY_FUSED}, {_ADDITIONAL}, xformers_kwargs=None)"
+_COUNTING = "kernel_size, dilation, is_causal, is_heads_last, return_macs=False"
+_TUNER_MODES = ("enabled_for_forward", "enabled_for_backward", "thorough_mode_forward", "thorough_mode_backward")
+_FLEX, _FLEX_BACKPROP = "is_flex_compile_allowed", "is_flex_compile_backprop_allowed"
 _USE_AUTOTUNER = (
     "use_autotuner(forward_pass=None, backward_pass=None, thorough_mode_forward=None, thorough_mode_backward=None, "
     "warmup_steps_forward=None, warmup_steps_backward=None, steps_forward=None, steps_backward=None)"
 )
-_USE_FUSED = _calls(setter(fused="mode", kv_parallelism="kv_parallel"))
+_USE_FUSED = _calls(switches.use_fused_na)
 _CAPABILITIES = "has_half|has_bfloat|has_gemm|has_tf32_gemm|has_fp32_gemm|has_fp64_gemm(device_index=None)"
-_CONFIGS = "|".join(
-    f"get_{direction}configs_for_{backend}_{kind}"
-    for kind in ("fna", "fmha")
-    for direction in ("", "bwd_")
-    for backend in ("cutlass", "cutlass_hopper", "cutlass_blackwell", *([] if direction else ["flex"]))
-)
 
 # fmt: off
 _TABLE: list[tuple[Any, ...]] = [
@@ -138,10 +128,12 @@ _TABLE: list[tuple[Any, ...]] = [
     ("0.17.0 to 0.17.5", _F, "na#d_av(attn, value, kernel_size, dilation=1, additional_values=None, is_causal=False)", _SUMS),
 
     # Fused attention. The fifth argument is the dilation up to 0.17, and the stride after it.
-    ("0.17.0 to 0.17.3", _F, f"na#d({_LEGACY_FUSED})", _calls(calls.fused)),
-    ("0.17.4 to 0.17.5", "functional experimental", f"na#d({_LEGACY_FUSED}, {_ADDITIONAL}, xformers_kwargs=None)", _calls(calls.fused)),
-    ("0.17.0 to 0.17.3", _F, _APPLY, _autograd_function(calls.fused)),
-    ("0.17.4 to 0.17.5", _F, _APPLY, _autograd_function(calls.fused, return_lse=True)),
+    ("0.17.0 to 0.17.3", _F, f"na#d({_LEGACY_FUSED})", _OLD_FUSED),
+    ("0.17.4", "functional experimental", _LATE_FUSED, _OLD_FUSED),
+    ("0.17.5", "functional experimental", _LATE_FUSED, _calls(calls.fused)),
+    ("0.17.0 to 0.17.3", _F, _APPLY, _autograd_function(calls.fused, odd=True)),
+    ("0.17.4", _F, _APPLY, _autograd_function(calls.fused, odd=True, return_lse=True)),
+    ("0.17.5", _F, _APPLY, _autograd_function(calls.fused, return_lse=True)),
     ("0.20.0 to 0.20.1", _TOP_F, f"{_FUSED}, try_fuse_additional_kv=False)", _calls(calls.fused)),
     ("0.21.0 to 0.21.7", _TOP_F, f"{_FUSED}, return_lse=False)", _calls(calls.fused)),
     ("0.20.0 to 0.21.1", _TOP_F, f"attention(query, key, value, scale=None, {_DENSE_TUNING})", _calls(dense.attention)),
@@ -149,12 +141,13 @@ _TABLE: list[tuple[Any, ...]] = [
     ("0.20.0 to 0.21.7", "attn_merge functional .", "merge_attentions(outputs, lse_tensors, torch_compile=True, use_autograd_fix=True)", _calls(dense.merge_attentions)),
 
     # Layers.
-    ("0.14.1 to 0.14.4", "natten#d .", f"{_LAYER}(dim, kernel_size, num_heads, {_PROJECTIONS}, dilation=None)", _layer(PaddingLayer, bias=True), "12"),
-    ("0.14.1 to 0.14.4", "natten2d .", f"NeighborhoodAttention(dim, kernel_size, num_heads, {_PROJECTIONS}, dilation=None)", _layer(PaddingLayer, bias=True)),
-    ("0.14.5 to 0.15.1", "natten#d .", f"{_LAYER}(dim, num_heads, kernel_size, dilation=1, bias=True, {_PROJECTIONS})", _layer(PaddingLayer), "12"),
-    ("0.15.0 to 0.15.1", "natten#d .", f"{_LAYER}(dim, num_heads, kernel_size, kernel_size_d=None, dilation=1, dilation_d=None, bias=True, {_PROJECTIONS})", _layer(PaddingLayer), "3"),
-    ("0.17.0 to 0.17.3", "na#d natten#d .", f"{_LAYER}({_BIASED})", _layer(Layer)),
-    ("0.17.4 to 0.17.5", "na#d natten#d .", f"{_LAYER}({_BIASED}, use_experimental_ops=False)", _layer(Layer)),
+    ("0.14.1 to 0.14.4", "natten#d .", f"{_LAYER}(dim, kernel_size, num_heads, {_PROJECTIONS}, dilation=None)", _layer(PaddingLayer, bias=True, odd=True), "12"),
+    ("0.14.1 to 0.14.4", "natten2d .", f"NeighborhoodAttention(dim, kernel_size, num_heads, {_PROJECTIONS}, dilation=None)", _layer(PaddingLayer, bias=True, odd=True)),
+    ("0.14.5 to 0.15.1", "natten#d .", f"{_LAYER}(dim, num_heads, kernel_size, dilation=1, bias=True, {_PROJECTIONS})", _layer(PaddingLayer, odd=True), "12"),
+    ("0.15.0 to 0.15.1", "natten#d .", f"{_LAYER}(dim, num_heads, kernel_size, kernel_size_d=None, dilation=1, dilation_d=None, bias=True, {_PROJECTIONS})", _layer(PaddingLayer, odd=True), "3"),
+    ("0.17.0 to 0.17.3", "na#d natten#d .", f"{_LAYER}({_BIASED})", _layer(Layer, odd=True)),
+    ("0.17.4", "na#d natten#d .", f"{_LAYER}({_BIASED}, use_experimental_ops=False)", _layer(Layer, odd=True)),
+    ("0.17.5", "na#d natten#d .", f"{_LAYER}({_BIASED}, use_experimental_ops=False)", _layer(Layer)),
     ("0.20.0", "modules", f"NeighborhoodAttentionGeneric(na_dim, dim, {_STRIDED})", _layer(Layer)),
     ("0.20.0", "modules .", f"{_LAYER}(dim, {_STRIDED})", _layer()),
     ("0.20.1 to 0.21.7", "modules", f"NeighborhoodAttentionGeneric(na_dim, embed_dim, {_STRIDED})", _layer(Layer)),
@@ -162,14 +155,27 @@ _TABLE: list[tuple[Any, ...]] = [
 
     # Helpers and types.
     ("0.14.1 to 0.17.5", "flops", "add_natten_handle(flop_ctr)", _calls(flops.add_natten_handle)),
-    ("0.17.0 to 0.17.5", "utils.checks utils", "check_all_args(na_dim, kernel_size, dilation, is_causal)", _calls(calls.check_all_args)),
-    ("0.20.0 to 0.21.7", "utils.checks", "check_all_args(na_dim, kernel_size, stride, dilation, is_causal)", _calls(calls.check_all_args)),
+    ("0.14.1 to 0.17.5", "flops", "get_flops(model, input, disable_warnings=False)", _calls(flops.get_flops)),
+    ("0.17.4 to 0.17.5", "flops", f"fna_flop_count(q_shape, k_shape, v_shape, {_COUNTING})", _calls(flops.by_formula, products=2)),
+    ("0.17.4 to 0.17.5", "flops", f"na_qk_flop_count(q_shape, k_shape, {_COUNTING})", _calls(flops.by_formula, products=1)),
+    ("0.17.4 to 0.17.5", "flops", f"na_av_flop_count(a_shape, v_shape, {_COUNTING})", _calls(flops.by_formula, products=1)),
+    ("0.20.0 to 0.21.7", "version", "__version__", _version),
+    ("0.21.5 to 0.21.7", "utils.varlen", "generate_varlen_parameters(query, key, value, seqlens_Q=None, seqlens_KV=None)", _calls(dense.generate_varlen_parameters)),
+    ("0.17.0 to 0.17.5", "utils.checks utils", "get_num_na_weights", _value(arguments.get_num_na_weights)),
+    *[
+        (releases, modules, check.__name__, _value(check))
+        for releases, modules in (("0.17.0 to 0.17.5", "utils.checks utils"), ("0.20.0 to 0.21.7", "utils.checks"))
+        for check in (arguments.check_kernel_size_arg, arguments.check_dilation_arg, arguments.check_causal_arg)
+    ],
+    ("0.20.0 to 0.21.7", "utils.checks", "check_stride_arg", _value(arguments.check_stride_arg)),
+    ("0.17.0 to 0.17.5", "utils.checks utils", "check_all_args(na_dim, kernel_size, dilation, is_causal)", _calls(arguments.check_all_args)),
+    ("0.20.0 to 0.21.7", "utils.checks", "check_all_args(na_dim, kernel_size, stride, dilation, is_causal)", _calls(arguments.check_all_args)),
     ("0.17.0 to 0.21.7", "types", "Dimension#DType|DimensionType", _value(tuple[int, ...])),
     ("0.17.0 to 0.21.7", "types", "Dimension#DTypeOrDed|DimensionTypeOrDed", _value(int | tuple[int, ...])),
     ("0.17.0 to 0.21.7", "types", "CausalArg#DType|CausalArgType", _value(tuple[bool, ...])),
     ("0.17.0 to 0.21.7", "types", "CausalArg#DTypeOrDed|CausalArgTypeOrDed", _value(bool | tuple[bool, ...])),
     ("0.17.0 to 0.17.5", "types", "FnaTileShapeType|FnaForwardConfigType|FnaBackwardConfigType", _value(tuple[Any, ...])),
-    ("0.20.0 to 0.21.7", "types", "KernelSchedule", _value(KernelSchedule)),
+    ("0.20.0 to 0.21.7", "types", "KernelSchedule", _value(configs.KernelSchedule)),
 
     # What this build can do.
     ("0.15.0 to 0.15.1", _TOP_F, "has_cuda()", _calls(switches.has_cuda)),
@@ -179,9 +185,21 @@ _TABLE: list[tuple[Any, ...]] = [
     ("0.17.0 to 0.17.5", _CONTEXT, "has_cuda()", _calls(switches.has_cuda)),
     ("0.17.0 to 0.17.5", _CONTEXT, f"has_fna|has_fused_na|{_CAPABILITIES}", _calls(switches.supported)),
     ("0.20.0 to 0.21.7", ".", "HAS_LIBNATTEN", _value(True)),
-    ("0.20.0 to 0.21.7", "backends .", _CONFIGS, _value(switches.no_configs)),
+    *[
+        (
+            "0.20.0 to 0.21.7", "backends .",
+            f"get_{direction}configs_for_{backend}_{kind}(query=None, key=None, value=None, input_tensor=None)",
+            _calls(configs.configs, windowed=kind == "fna", scheduled=backend == "cutlass_hopper" and not direction),
+        )
+        for kind in ("fna", "fmha")
+        for direction in ("", "bwd_")
+        for backend in ("cutlass", "cutlass_hopper", "cutlass_blackwell", *([] if direction else ["flex"]))
+    ],
 
     # Switches.
+    ("0.17.0 to 0.21.7", "context", "NattenContext", _value(switches.GENERAL)),
+    ("0.17.0 to 0.17.5", "context", "AutotunerContext", _value(switches.AUTOTUNER)),
+    ("0.17.0 to 0.21.7", "context", "MemoryUsagePreference", _value(switches.MemoryUsagePreference)),
     *[
         (releases, modules, f"{verb}_{name}()", _calls(setter(**{switch: verb == "enable"})))
         for releases, modules in (("0.15.0 to 0.15.1", _TOP_F), ("0.17.0 to 0.17.5", _CONTEXT))
@@ -194,26 +212,27 @@ _TABLE: list[tuple[Any, ...]] = [
             ("0.17.0 to 0.17.5", "use_tf32_in_gemm_na", "is_tf32_in_gemm_na_enabled", "tf32"),
             ("0.17.0 to 0.17.5", "use_tiled_na", "is_tiled_na_enabled", "tiled"),
             ("0.17.0 to 0.17.5", "use_gemm_na", "is_gemm_na_enabled", "gemm"),
-            ("0.17.0 to 0.21.7", "use_deterministic_algorithms", "are_deterministic_algorithms_enabled", "deterministic"),
-            ("0.17.0 to 0.21.7", "use_kv_parallelism_in_fused_na", "is_kv_parallelism_in_fused_na_enabled", "kv_parallelism"),
-            ("0.20.0 to 0.21.7", "allow_flex_compile_backprop", "is_flex_compile_backprop_allowed", "flex_backprop"),
+            ("0.17.0 to 0.21.7", "use_deterministic_algorithms", "are_deterministic_algorithms_enabled", "is_deterministic_mode_enabled"),
+            ("0.20.0 to 0.21.7", "allow_flex_compile_backprop", _FLEX_BACKPROP, _FLEX_BACKPROP),
         )
         for row in (
             (releases, _CONTEXT, f"{setter_name}(mode=True)", _calls(setter(**{switch: "mode"}))),
             (releases, _CONTEXT, f"{getter_name}()", _calls(getter(switch))),
         )
     ],
+    ("0.17.0 to 0.21.7", _CONTEXT, "use_kv_parallelism_in_fused_na(mode=True)", _calls(switches.use_kv_parallelism)),
+    ("0.17.0 to 0.21.7", _CONTEXT, "is_kv_parallelism_in_fused_na_enabled()", _calls(getter("is_kv_parallelism_enabled"))),
     ("0.17.0 to 0.17.1", _CONTEXT, "use_fused_na|use_fna(mode=True, kv_parallel=False)", _USE_FUSED),
     ("0.17.3 to 0.17.4", _CONTEXT, "use_fused_na|use_fna(mode=True, kv_parallel=True)", _USE_FUSED),
     ("0.17.5", _CONTEXT, "use_fused_na|use_fna(mode=True, kv_parallel=True, use_flex_attention=False, force_flex_attention=False)", _USE_FUSED),
-    ("0.17.5", _CONTEXT, "use_flex_attention|force_flex_attention()", _calls(setter(fused=True))),
+    ("0.17.5", _CONTEXT, "use_flex_attention|force_flex_attention()", _calls(switches.use_fused_na, mode=True, kv_parallel=True)),
     ("0.17.0 to 0.17.5", _CONTEXT, "is_fused_na_enabled|is_fna_enabled()", _calls(switches.is_fused_na_enabled)),
-    ("0.17.0 to 0.17.5", _CONTEXT, _USE_AUTOTUNER, _calls(setter(**_AUTOTUNER))),
-    ("0.17.0 to 0.17.5", _CONTEXT, "disable_autotuner()", _calls(setter(tune_forward=False, tune_backward=False))),
-    ("0.17.0 to 0.17.5", _CONTEXT, "is_autotuner_enabled()", _calls(getter("tune_forward", "tune_backward"))),
+    ("0.17.0 to 0.17.5", _CONTEXT, _USE_AUTOTUNER, _calls(switches.use_autotuner)),
+    ("0.17.0 to 0.17.5", _CONTEXT, "disable_autotuner()", _calls(setter(**dict.fromkeys(_TUNER_MODES, False)))),
+    ("0.17.0 to 0.17.5", _CONTEXT, "is_autotuner_enabled()", _calls(getter(*_TUNER_MODES[:2]))),
     *[
         ("0.17.0 to 0.17.5", _CONTEXT, f"is_autotuner_{name}_for_{direction}()", _calls(getter(f"{switch}_{direction}")))
-        for name, switch in (("enabled", "tune"), ("thorough", "thorough"))
+        for name, switch in (("enabled", "enabled_for"), ("thorough", "thorough_mode"))
         for direction in ("forward", "backward")
     ],
     ("0.17.0 to 0.21.7", _CONTEXT, "set_memory_usage_preference(pref='default')", _calls(switches.set_memory_usage_preference)),
@@ -222,10 +241,10 @@ _TABLE: list[tuple[Any, ...]] = [
         ("0.17.0 to 0.21.7", _CONTEXT, f"is_memory_usage_{preference}()", _calls(switches.prefers(preference)))
         for preference in ("default", "strict", "unrestricted")
     ],
-    ("0.20.0 to 0.21.7", _CONTEXT, "allow_flex_compile(mode=True, backprop=False)", _calls(setter(flex="mode", flex_backprop="backprop"))),
-    ("0.20.0 to 0.21.7", _CONTEXT, "is_flex_compile_allowed()", _calls(getter("flex"))),
-    ("0.20.0 to 0.21.7", _CONTEXT, "disable_flex_compile()", _calls(setter(flex=False, flex_backprop=False))),
-    ("0.20.0 to 0.21.7", _CONTEXT, "disable_flex_compile_backprop()", _calls(setter(flex_backprop=False))),
+    ("0.20.0 to 0.21.7", _CONTEXT, "allow_flex_compile(mode=True, backprop=False)", _calls(setter(**{_FLEX: "mode", _FLEX_BACKPROP: "backprop"}))),
+    ("0.20.0 to 0.21.7", _CONTEXT, "is_flex_compile_allowed()", _calls(getter(_FLEX))),
+    ("0.20.0 to 0.21.7", _CONTEXT, "disable_flex_compile()", _calls(setter(**{_FLEX: False, _FLEX_BACKPROP: False}))),
+    ("0.20.0 to 0.21.7", _CONTEXT, "disable_flex_compile_backprop()", _calls(setter(**{_FLEX_BACKPROP: False}))),
 ]
 # fmt: on
 

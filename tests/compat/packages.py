@@ -1,0 +1,24 @@
+"""Packages as texts by path. Those of other people have only what our tests look at."""
+
+import json
+
+from tests.processes import ROOT
+
+# What release 0.1.0's `provide` wrote, by SPEC.
+RELEASED = json.loads((ROOT / "tests/data/released/0.1.0/provided/site-packages.json").read_bytes())
+REAL_NATTEN = {
+    "natten/__init__.py": "__version__ = 'real'",
+    "natten-0.21.7.dist-info/METADATA": "Metadata-Version: 2.1\nName: natten\nVersion: 0.21.7\n",
+}
+FASTVIDEO = {
+    "fastvideo_kernel/__init__.py": "from .ops import sliding_tile_attention, video_sparse_attn",
+    "fastvideo_kernel/ops.py": "def sliding_tile_attention(): pass\ndef video_sparse_attn(): pass",
+    "fastvideo_kernel-0.3.2.dist-info/METADATA": "Metadata-Version: 2.1\nName: fastvideo-kernel\nVersion: 0.3.2\n",
+}
+KERNELS = {
+    "kernels/__init__.py": (
+        "def get_kernel(repo_id, **options): return 'downloaded', repo_id, options\n"
+        "def has_kernel(repo_id): return False\n"
+        "get_locked_kernel = get_kernel\n"
+    )
+}
