@@ -13,22 +13,26 @@ from ninjaless.runtime.ops import FLOATS
 
 
 def linear(*arguments: Any) -> tuple[Any, ...]:
-    x, codes, scale, shift, bias, format, channels, depth, _ = arguments
+    x, codes, scale, shift, bias, format, out_features, in_features, _ = arguments
     if x.dtype not in FLOATS:
         raise ValueError(f"input is {x.dtype}; convert it to float16, bfloat16 or float32")
-    if x.ndim == 0 or x.shape[-1] != depth:
-        raise ValueError(f"input has shape {tuple(x.shape)}; its last size must be the layer's in_features, {depth}")
-    if bias is not None and (bias.shape != (channels,) or bias.dtype not in FLOATS):
-        raise ValueError(f"bias is {bias.dtype} of shape {tuple(bias.shape)}; it must be {channels} floats")
+    if x.ndim == 0 or x.shape[-1] != in_features:
+        raise ValueError(
+            f"input has shape {tuple(x.shape)}; its last size must be the layer's in_features, {in_features}"
+        )
+    if bias is not None and (bias.shape != (out_features,) or bias.dtype not in FLOATS):
+        raise ValueError(f"bias is {bias.dtype} of shape {tuple(bias.shape)}; it must be {out_features} floats")
     for name, tensor in (("codes", codes), ("scale", scale), ("shift", shift), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
             remedy = "load its weights with quant.load" if tensor.is_meta else "move one of them with .to()"
             raise ValueError(f"input is on {x.device} and the layer's {name} on {tensor.device}; {remedy}")
-    weight(codes, scale, shift, format, channels, depth)
+    weight(codes, scale, shift, format, out_features, in_features)
     return arguments
 
 
-def weight(codes: Tensor, scale: Tensor, shift: Tensor | None, format: str, channels: int, depth: int) -> None:
+def weight(
+    codes: Tensor, scale: Tensor, shift: Tensor | None, format: str, out_features: int, in_features: int
+) -> None:
     if codes.dtype != torch.uint8 or scale.dtype not in FLOATS:
         raise ValueError(
             f"the layer's codes are {codes.dtype} and its scale {scale.dtype}; they must stay uint8 and float, so cast "
@@ -36,15 +40,15 @@ def weight(codes: Tensor, scale: Tensor, shift: Tensor | None, format: str, chan
         )
     if any(tensor is not None and tensor.device != codes.device for tensor in (scale, shift)):
         raise ValueError(f"the layer's codes are on {codes.device} and its scales are not; move it whole, with .to()")
-    groups, planes = scale.numel(), FORMATS[format].planes
+    groups, planes, weights = scale.numel(), FORMATS[format].planes, out_features * in_features
     if planes == 1:
-        fits = shift is None and groups == channels and codes.numel() == channels * depth
+        fits = shift is None and groups == out_features and codes.numel() == weights
     else:
         fits = shift is not None and (shift.numel(), shift.dtype) == (groups, scale.dtype)
-        fits = fits and groups > 0 and groups % channels == 0 and channels * depth % groups == 0
-        fits = fits and codes.numel() in (ceil_div(groups, planes) * (channels * depth // groups), channels * depth)
+        fits = fits and groups > 0 and groups % out_features == 0 and weights % groups == 0
+        fits = fits and codes.numel() in (ceil_div(groups, planes) * (weights // groups), weights)
     if not fits:
         raise ValueError(
-            f"codes of shape {tuple(codes.shape)} with {groups} scales are no {format} matrix of {channels} x {depth}; "
-            "quantize or load the layer again"
+            f"codes of shape {tuple(codes.shape)} with {groups} scales are no {format} matrix of "
+            f"{out_features} x {in_features}; quantize or load the layer again"
         )

@@ -35,14 +35,16 @@ def from_stored(tensors: Mapping[str, Tensor], format: Format, shape: tuple[int,
     """Raises ValueError, with the end of a sentence about the layer, if the tensors do not fit."""
     codes, scale, *rest = (tensors[key] for key in keys_of(format))
     shift = rest[0] if rest else None
-    channels, depth = shape[0], math.prod(shape[1:])
+    out_features, in_features = shape[0], math.prod(shape[1:])
     if codes.dtype != format.dtype or scale.dtype not in FLOATS:
         raise ValueError(f"is {format.name} in the map, but has codes of {codes.dtype} and scales of {scale.dtype}")
     if shift is not None and shift.dtype not in (*FLOATS, torch.uint8, torch.int8):
         raise ValueError(f"has shifts of {shift.dtype}, which are neither floats nor 8-bit zero points")
-    is_grouped = format.is_affine and codes.ndim == 2 and 0 < codes.shape[1] < depth and depth % codes.shape[1] == 0
-    group = codes.shape[1] if is_grouped else depth
-    count = channels * depth // group
+    is_grouped = (
+        format.is_affine and codes.ndim == 2 and 0 < codes.shape[1] < in_features and in_features % codes.shape[1] == 0
+    )
+    group = codes.shape[1] if is_grouped else in_features
+    count = out_features * in_features // group
     grouped = (count, group) if is_grouped else shape
     # quanto's scales for a lone group run along it instead.
     scale_shapes = [
