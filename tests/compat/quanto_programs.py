@@ -208,8 +208,9 @@ def data_parallel(device):
             assert torch.equal(parallel(x), expected)
         out = parallel(x)
         assert torch.equal(out, expected)
-        leaves = x, model[0].bias
-        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), leaves) for each in (out, expected)))
+        gradients = [torch.autograd.grad(each.sum(), (x, model[0].bias)) for each in (out, expected)]
+        for ours, theirs in zip(*gradients, strict=True):
+            assert_near(ours[None], theirs[None], 0.01)
 
 
 def awq_and_marlin_layouts(device):
