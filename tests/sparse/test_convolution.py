@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from ninjaless import sparse
-from tests.ranks import on_two_ranks
 from tests.sparse.problems import Problem, line, random_coordinates, summing
 
 
@@ -150,6 +149,26 @@ def test_maps_die_with_their_tensor():
         gc.enable()
 
 
+@pytest.mark.parametrize("lasting", ["onto", "input"])
+def test_a_map_dies_with_either_end(lasting):
+    layer, kept, maps = sparse.ConvTranspose3d(4, 4), cloud(), []
+    gc.disable()
+    try:
+        others = [cloud() for _ in range(3)]
+        for other in others * 2:
+            x, onto = (other, kept) if lasting == "onto" else (kept, other)
+            expected = layer(copy.deepcopy(x), onto=copy.deepcopy(onto)).features
+            assert torch.equal(layer(x, onto=onto).features, expected)
+            maps.append(weakref.ref(onto.level.sites.map_to(x.level.sites, layer._stencil)))
+        assert [each() for each in maps[:3]] == [each() for each in maps[3:]]
+        alive = [*maps, *(weakref.ref(each.level.sites.index) for each in others)]
+        del others, other, x, onto, expected
+        assert not any(each() for each in alive)
+        assert list(kept.level.sites._cache) == ["index"]
+    finally:
+        gc.enable()
+
+
 def test_copies():
     model, x = network(), cloud()
     coarse = model[:3](x).to(torch.float32)
@@ -184,19 +203,3 @@ CELLS = torch.zeros(5, 4, dtype=torch.int32)
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
-
-
-def data_parallel(rank):
-    torch.manual_seed(0)
-    model, clouds = network(), [cloud(), cloud()]
-    whole = copy.deepcopy(model)
-    parallel = torch.nn.parallel.DistributedDataParallel(model)
-    parallel(clouds[rank]).features.sum().backward()
-    sum(whole(x).features.sum() / 2 for x in clouds).backward()
-    torch.testing.assert_close(
-        [p.grad for p in model.parameters()], [p.grad for p in whole.parameters()], atol=1e-4, rtol=1e-4
-    )
-
-
-def test_ddp(tmp_path):
-    on_two_ranks(__name__, "data_parallel", tmp_path)

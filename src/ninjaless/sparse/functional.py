@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,23 @@ from torch import Tensor
 
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import ops, reductions
-from ninjaless.sparse.geometry import LARGEST_COORDINATE, Stencil
+from ninjaless.sparse.containers import is_left_behind
+from ninjaless.sparse.geometry import LARGEST_COORDINATE, Stencil, integer, plain
 from ninjaless.sparse.maps import Sites
-from ninjaless.sparse.tensor import Level, SparseTensor, check_same_voxels
+from ninjaless.sparse.tensor import Level, SparseTensor, check_same_voxels, check_sparse, layer
+from ninjaless.sparse.tracing import untraced
 
+Batch = Tensor | Iterable[int] | None  # each point's sample
 _CORNERS = Stencil(((0, 1),) * 3)
 
 
+def input_for(weight: Tensor, x: SparseTensor, name: str = "the input") -> SparseTensor:
+    check_sparse(x, name)
+    return x.to(weight.device) if is_left_behind(x.features, weight) else x
+
+
 def convolve(x: SparseTensor, weight: Tensor, bias: Tensor | None, stencil: Stencil, keeps_sites: bool) -> SparseTensor:
-    _check_sparse(x)
+    x = input_for(weight, x)
     level = x.level
     if not keeps_sites:
         coarser = level.sites.derive(
@@ -58,10 +66,9 @@ def _coarser(level: Level, stencil: Stencil) -> Level:
 def convolve_transposed(
     x: SparseTensor, weight: Tensor, bias: Tensor | None, stencil: Stencil, generative: bool, onto: SparseTensor | None
 ) -> SparseTensor:
-    _check_sparse(x)
+    x = input_for(weight, x)
     if onto is not None:
-        _check_sparse(onto)
-        level = onto.level
+        level = input_for(weight, onto, "onto").level
     elif generative:
         level = x.level.sites.derive(
             ("generative", stencil, x.shape, x.stride, x.level.centre), lambda: _finer(x.level, stencil)
@@ -108,8 +115,9 @@ def _shifted(centre: Sequence[float], stencil: Stencil, steps: Sequence[float]) 
     )
 
 
+@untraced
 def voxelize(
-    points: Tensor, features: Tensor, voxel_size: float | Sequence[float], batch: Tensor | None = None
+    points: Tensor, features: Tensor, voxel_size: float | Sequence[float], batch: Batch = None
 ) -> tuple[SparseTensor, Tensor]:
     """The mean of the features in each occupied voxel, and each point's row there. Rows are sorted by coordinates.
 
@@ -122,21 +130,24 @@ def voxelize(
         raise ValueError(
             f"features are {features.dtype} {tuple(features.shape)}; give floats [{len(points)}, channels]"
         )
+    if features.device != points.device:
+        raise ValueError(f"features are on {features.device} and points on {points.device}; move one with .to()")
     voxels, rows = grid.distinct(cells)
     return SparseTensor.on(
         Level(Sites(voxels, may_repeat=False)), reductions.by_group(features, rows, len(voxels), "mean")
     ), rows
 
 
-def devoxelize(
-    x: SparseTensor, points: Tensor, voxel_size: float | Sequence[float], batch: Tensor | None = None
-) -> Tensor:
+@untraced
+def devoxelize(x: SparseTensor, points: Tensor, voxel_size: float | Sequence[float], batch: Batch = None) -> Tensor:
     """Features at points, trilinear between the centres of the voxels that exist. Features get gradients; points none.
 
     `voxel_size` is what `voxelize` was given; x's stride is taken into account.
     """
-    _check_sparse(x)
+    check_sparse(x)
     positions = _positions(points, voxel_size)
+    if points.device != x.coordinates.device:
+        raise ValueError(f"x is on {x.coordinates.device} and points on {points.device}; move one with .to()")
     positions = (positions - positions.new_tensor(x.level.centre)) / positions.new_tensor(x.stride)
     rows = x.level.sites.index.rows_read_by(_cells(positions, batch), _CORNERS)
     return reductions.interpolate(x.features, rows, reductions.trilinear_weights(positions, rows))
@@ -145,37 +156,56 @@ def devoxelize(
 def _positions(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
     if not isinstance(points, Tensor) or points.ndim != 2 or points.shape[1] != 3:
         raise ValueError(f"points are {getattr(points, 'shape', type(points).__name__)}; give a tensor [count, 3]")
-    given = torch.as_tensor(voxel_size, dtype=torch.float64, device="cpu")
+    given = torch.as_tensor(plain(voxel_size), dtype=torch.float64, device="cpu")
     sizes = (given if given.ndim else given.expand(3)).flatten().tolist()
     if len(sizes) != 3 or not all(0 < size < math.inf for size in sizes):
         raise ValueError(f"voxel_size is {voxel_size!r}; give a positive number, or three")
     precise = points.detach().to(torch.promote_types(points.dtype, torch.float32))
-    return precise / precise.new_tensor(sizes)
+    return precise / torch.tensor(sizes, dtype=precise.dtype, device=precise.device)
 
 
-def _cells(positions: Tensor, batch: Tensor | None) -> Tensor:
-    if batch is None:
-        batch = positions.new_zeros(len(positions), dtype=torch.int32)
-    if batch.shape != (len(positions),) or batch.is_floating_point():
-        raise ValueError(f"batch is {batch.dtype} {tuple(batch.shape)}; give {len(positions)} integers, one per point")
-    if not (is_inside := positions.abs() < LARGEST_COORDINATE).all():
-        point = int((~is_inside).any(1).nonzero()[0])
+def _cells(positions: Tensor, batch: Any) -> Tensor:
+    samples = _samples(batch, positions)
+    is_inside = (positions.abs() < LARGEST_COORDINATE).all(1)
+    is_sample = None if batch is None else (samples >= 0) & (samples <= LARGEST_COORDINATE)
+    if not (is_sound := is_inside if is_sample is None else is_inside & is_sample).all():
+        point = int((~is_sound).nonzero()[0])
+        if is_inside[point]:
+            raise ValueError(f"batch is {int(samples[point])} at point {point}; number the samples from 0, under 2**30")
         raise ValueError(
             f"point {point} is at {positions[point].tolist()} voxels; "
             "drop points that are not finite or over 2**30 voxels away"
         )
-    return torch.cat([batch[:, None].int(), positions.floor().int()], 1)
+    return torch.cat([samples[:, None].int(), positions.floor().int()], 1)
 
 
+def _samples(batch: Any, positions: Tensor) -> Tensor:
+    if batch is None:
+        return positions.new_zeros(len(positions), dtype=torch.int32)
+    remedy = f"give {len(positions)} integers, one per point"
+    if not isinstance(batch, Tensor):
+        import numpy
+
+        array = numpy.asarray(batch)
+        if array.size and array.dtype.kind not in "iub":
+            raise ValueError(f"batch is a {type(batch).__name__} of {array.dtype}; {remedy}")
+        batch = torch.from_numpy(array.astype(numpy.int64))
+    if batch.shape != (len(positions),) or batch.is_floating_point() or batch.is_complex():
+        raise ValueError(f"batch is {batch.dtype} {tuple(batch.shape)}; {remedy}")
+    return batch.to(positions.device, torch.int64)
+
+
+@untraced
 def global_pool(x: SparseTensor, mode: str = "mean", batch_size: int = 0) -> Tensor:
     """`[batch, channels]`: the "mean", "max" or "sum" of each sample's rows, and zeros for a sample with none."""
-    _check_sparse(x)
+    check_sparse(x)
     if mode not in ("mean", "max", "sum"):
         raise ValueError(f"mode is {mode!r}; use 'mean', 'max' or 'sum'")
     _ = x.level.sites.bounds
-    return reductions.pool(x.features, x.coordinates[:, 0], mode, batch_size)
+    return reductions.pool(x.features, x.coordinates[:, 0], mode, integer(batch_size, "batch_size", lowest=0))
 
 
+@layer
 def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """Join the channels of tensors that have the same voxels."""
     check_same_voxels(tensors)
@@ -201,10 +231,3 @@ def _collated(samples: Sequence[SparseTensor], **_: Any) -> SparseTensor:
     ]
     level = Level(Sites(torch.cat(cells)), *grids.pop())
     return SparseTensor.on(level, torch.cat([each.features for each in samples]))
-
-
-def _check_sparse(x: object) -> None:
-    if not isinstance(x, SparseTensor):
-        raise TypeError(
-            f"the input is a {type(x).__name__}; wrap it in ninjaless.sparse.SparseTensor(features, coordinates)"
-        )

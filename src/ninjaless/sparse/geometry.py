@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
-from numbers import Integral
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 Triple = tuple[int, int, int]
@@ -58,8 +57,23 @@ def stencil_of(
     return Stencil(offsets, tuple(stride))
 
 
+def plain(value: Any) -> Any:
+    """Python's own numbers, or a list of them, for NumPy's and PyTorch's."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [plain(each) for each in value] if isinstance(value, Iterable) and not isinstance(value, str) else value
+
+
+def integer(value: Any, name: str, lowest: int = 1) -> int:
+    number = plain(value)
+    if not isinstance(number, int) or number < lowest:
+        raise ValueError(f"{name} is {value!r}; give an int of at least {lowest}")
+    return int(number)
+
+
 def triple(value: Any, name: str, lowest: int = 1) -> Triple:
-    numbers = value if isinstance(value, tuple | list) else (value,) * 3
-    if len(numbers) != 3 or not all(isinstance(n, Integral) and int(n) >= lowest for n in numbers):
+    numbers = plain(value)
+    numbers = numbers if isinstance(numbers, list) else [numbers] * 3
+    if len(numbers) != 3 or not all(isinstance(n, int) and n >= lowest for n in numbers):
         raise ValueError(f"{name} is {value!r}; give an int of at least {lowest}, or three of them")
     return int(numbers[0]), int(numbers[1]), int(numbers[2])

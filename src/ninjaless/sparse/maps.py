@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import sys
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse.geometry import LARGEST_COORDINATE, Stencil
 from ninjaless.sparse.routing import finder_for
 from ninjaless.sparse.tables import Pairs, Table
+from ninjaless.sparse.tracing import for_keeps
 
 Made = TypeVar("Made")
 MOST_VOXELS = 2**29  # a hash table's slots are counted in 32 bits
@@ -35,21 +36,9 @@ def check_coordinates(coordinates: object, columns: str = "batch, x, y, z") -> N
 
 
 def remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], Made]) -> Made:
-    """What `make` returns depends on data, so torch.compile must not trace it; and training may use it later."""
-    if key not in cache:
-        cache[key] = (_untraced if "torch._dynamo" in sys.modules else _ordinarily)(make)
-    return cache[key]
-
-
-def _ordinarily(make: Callable[[], Made]) -> Made:
-    if not torch.is_inference_mode_enabled():
-        return make()
-    with torch.inference_mode(False):
-        return make()
-
-
-# Its first call would import the compiler, which takes seconds.
-_untraced = torch._disable_dynamo(_ordinarily)  # type: ignore[attr-defined]
+    """Of threads that make it at once, all get the first one's."""
+    known = cache.get(key)
+    return cache.setdefault(key, for_keeps(make)) if known is None else known
 
 
 class Index:
@@ -77,7 +66,7 @@ class Index:
 
     def rows_read_by(self, targets: Tensor, stencil: Stencil) -> Tensor:
         """`[targets, taps]`, with -1 where there is no voxel."""
-        found = self._finder.look_up(_packed(targets), stencil, False)[0]
+        found = for_keeps(lambda: self._finder.look_up(_packed(targets), stencil, False)[0])
         return found if self.first_rows is None else self.first_rows[found].where(found >= 0, -1).int()
 
     def readers(self, stencil: Stencil, first: Sequence[int] = _LOWEST, last: Sequence[int] = _HIGHEST) -> Sites:
@@ -103,9 +92,10 @@ def _in_range(bounds: grid.Bounds) -> grid.Bounds:
 
 
 def _packed(coordinates: Tensor) -> Tensor:
-    """Kernels read a row as two 64-bit words."""
+    """Kernels read a row as two 64-bit words, so it must be aligned; and they know nothing of a lazy negation."""
     packed = coordinates.to(torch.int32).contiguous()
-    return packed.clone() if packed.storage_offset() % 4 else packed
+    address = packed.data_ptr()
+    return packed if address and address % 16 == 0 and not packed.is_neg() else packed.clone()
 
 
 class Sites:
@@ -114,6 +104,7 @@ class Sites:
     def __init__(self, coordinates: Tensor, may_repeat: bool = True) -> None:
         self.coordinates, self._may_repeat = coordinates, may_repeat
         self._cache: dict[Any, Any] = {}
+        self.broke_a_graph = False
 
     def __reduce__(self) -> Any:
         return Sites, (self.coordinates, self._may_repeat)  # the rest is made again
@@ -144,14 +135,25 @@ class Sites:
 
     def map_to(self, target: Sites, stencil: Stencil) -> KernelMap:
         # The key names no target, or torch.compile would compile again for each scan.
-        place, make = 0, lambda: KernelMap(self.index, target.index, stencil)
-        while (known := self.derive((stencil, place), make)).target is not target.index:
+        place = 0
+        while True:
+            key = stencil, place
+            known = self.derive(key, functools.partial(self._new_map, target, stencil, key))
+            if known.target is target.index:
+                return known
             place += 1
-        return known
+
+    def _new_map(self, target: Sites, stencil: Stencil, key: Hashable) -> KernelMap:
+        """It is kept while both ends live. Weak references, since a cycle would wait for the garbage collector."""
+        map, source = KernelMap(self.index, target.index, stencil), weakref.ref(self)
+        map.watcher = weakref.ref(target, lambda _: (sites := source()) and sites._cache.pop(key, None))
+        return map
 
 
 class KernelMap:
     """Which source rows each target row reads through each tap. Its parts are built when first needed."""
+
+    watcher: weakref.ref[Sites]  # drops the map from its source's cache when the target dies
 
     def __init__(self, source: Index, target: Index, stencil: Stencil) -> None:
         reach = max(

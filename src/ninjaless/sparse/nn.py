@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 
 import torch
 from torch.nn import Parameter
 
 from ninjaless.sparse import functional, reductions
-from ninjaless.sparse.geometry import stencil_of, triple
-from ninjaless.sparse.tensor import SparseTensor
+from ninjaless.sparse.geometry import integer, stencil_of, triple
+from ninjaless.sparse.tensor import SparseTensor, check_sparse, layer
+from ninjaless.sparse.tracing import untraced
 
 Size = int | Sequence[int]
 
@@ -30,8 +30,7 @@ class _Convolution(torch.nn.Module):
         bias: bool,
     ) -> None:
         super().__init__()
-        if not all(isinstance(count, Integral) and count > 0 for count in (in_channels, out_channels)):
-            raise ValueError(f"the channels are {in_channels!r} and {out_channels!r}; give positive ints")
+        in_channels, out_channels = integer(in_channels, "in_channels"), integer(out_channels, "out_channels")
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size, self.stride = triple(kernel_size, "kernel_size"), triple(stride, "stride")
         self.dilation = triple(dilation, "dilation")
@@ -72,10 +71,11 @@ class Conv3d(_Convolution):
         submanifold: bool | None = None,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, bias)
-        self.submanifold = self.stride == (1, 1, 1) if submanifold is None else submanifold
+        self.submanifold = self.stride == (1, 1, 1) if submanifold is None else bool(submanifold)
         if self.submanifold and self.stride != (1, 1, 1):
             raise ValueError(f"stride is {stride!r}, but a submanifold convolution keeps its voxels; use stride=1")
 
+    @layer
     def forward(self, x: SparseTensor) -> SparseTensor:
         return functional.convolve(x, self.weight.flatten(0, 2), self.bias, self._stencil, self.submanifold)
 
@@ -100,8 +100,9 @@ class ConvTranspose3d(_Convolution):
         generative: bool = False,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, bias)
-        self.generative = generative
+        self.generative = bool(generative)
 
+    @layer
     def forward(self, x: SparseTensor, onto: SparseTensor | None = None) -> SparseTensor:
         return functional.convolve_transposed(
             x, self.weight.flatten(0, 2), self.bias, self._stencil, self.generative, onto
@@ -111,7 +112,9 @@ class ConvTranspose3d(_Convolution):
 class Pointwise(torch.nn.Sequential):
     """Applies ordinary layers to the features: `Pointwise(torch.nn.BatchNorm1d(32), torch.nn.ReLU())`."""
 
+    @layer
     def forward(self, x: SparseTensor) -> SparseTensor:
+        check_sparse(x)
         return x.with_features(super().forward(x.features))
 
 
@@ -119,16 +122,20 @@ class BatchNorm(Pointwise):
     """Over all the voxels of a batch. It holds a `BatchNorm1d`, so that `convert_sync_batchnorm` works."""
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
-        super().__init__(torch.nn.BatchNorm1d(channels, eps, momentum))
+        super().__init__(torch.nn.BatchNorm1d(integer(channels, "channels"), eps, momentum))
 
 
 class GroupNorm(torch.nn.GroupNorm):
     """Over each sample's voxels. With as many groups as channels, it is an instance norm."""
 
+    @untraced
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        check_sparse(x)
         return x.with_features(reductions.group_norm(x.features, x.coordinates[:, 0], self))
 
 
 class ReLU(torch.nn.ReLU):
+    @layer
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        check_sparse(x)
         return x.on(x.level, super().forward(x.features))

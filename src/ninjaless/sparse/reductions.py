@@ -16,7 +16,8 @@ def by_group(features: Tensor, groups: Tensor, count: int, mode: str = "sum") ->
         return features[:0].sum(0).expand(count, -1).clone()
     sorted_groups, rows = groups.long().where(groups >= 0, count).clamp(max=count).sort(stable=True)
     starts = torch.searchsorted(sorted_groups, torch.arange(count + 1, device=groups.device))
-    return functional.embedding_bag(rows, _precise(features), starts, mode=mode)[:count].to(features.dtype)
+    bags = functional.embedding_bag(rows, _precise(features), starts, mode=mode)
+    return bags[:count].to(features.dtype, copy=True)  # FSDP loses its hook on a view that is changed in place
 
 
 def interpolate(features: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
@@ -53,15 +54,15 @@ def pool(features: Tensor, batch: Tensor, mode: str, count: int = 0) -> Tensor:
         if len(batch) or count
         else []
     )
-    return torch.stack(pooled) if pooled else features[:0]
+    return torch.stack(pooled) if pooled else features.clone()
 
 
 def group_norm(features: Tensor, batch: Tensor, layer: torch.nn.GroupNorm) -> Tensor:
     """With statistics over each sample's rows and each group's channels."""
     if not len(features):
-        return features
+        return features.clone()
     parts, order = samples(features, batch)
-    settings = layer.num_groups, layer.weight, layer.bias, layer.eps
+    settings = int(layer.num_groups), layer.weight, layer.bias, layer.eps
     normalized = torch.cat([torch.group_norm(part.T[None], *settings)[0].T for part in parts if len(part)])
     return normalized[order.argsort()]
 

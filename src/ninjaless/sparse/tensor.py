@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ninjaless.sparse import reductions
-from ninjaless.sparse.geometry import Triple, triple
+from ninjaless.sparse.containers import Container, Move
+from ninjaless.sparse.geometry import Triple, integer, triple
 from ninjaless.sparse.maps import Sites, check_coordinates
+from ninjaless.sparse.tracing import Function, untraced
 
 
 class Level(NamedTuple):
@@ -23,7 +25,17 @@ class Level(NamedTuple):
     finer: Level | None = None
 
 
-class SparseTensor:
+def _sites_in(values: Iterable[Any]) -> list[Sites]:
+    members = [each for value in values for each in (value if isinstance(value, (list, tuple)) else [value])]
+    return [each.level.sites for each in members if isinstance(each, SparseTensor)]
+
+
+def layer(function: Function) -> Function:
+    """A function of sparse tensors that torch.compile may trace, as long as it finds their maps built."""
+    return untraced(function, _sites_in)
+
+
+class SparseTensor(Container):
     """`features` is `[rows, channels]`, and `coordinates` integers `[rows, 4]`: batch, x, y, z.
 
     With a `shape`, the grid runs from 0 to it on each axis, as a dense tensor's does. With none it has no border.
@@ -31,10 +43,12 @@ class SparseTensor:
     """
 
     __slots__ = ("features", "level")
+    _FEATURES = "features"
 
+    @untraced
     def __init__(self, features: Tensor, coordinates: Tensor, shape: Sequence[int] | None = None) -> None:
         check_coordinates(coordinates)
-        self.level = Level(Sites(coordinates), None if shape is None else triple(tuple(shape), "shape"))
+        self.level = Level(Sites(coordinates), None if shape is None else triple(shape, "shape"))
         self.features = self._checked(features)
         if self.shape is not None:
             low, high = self.level.sites.bounds
@@ -46,6 +60,12 @@ class SparseTensor:
         tensor = object.__new__(cls)
         tensor.level, tensor.features = level, features
         return tensor
+
+    def _attributes(self) -> dict[str, Any]:
+        return {"features": self.features, "level": self.level, **getattr(self, "__dict__", {})}
+
+    def _move_coordinates(self, move: Move) -> None:
+        self.level = _moved(self.level, move)
 
     def _checked(self, features: Tensor) -> Tensor:
         rows = self.coordinates.shape[0]
@@ -74,20 +94,26 @@ class SparseTensor:
     def to(self, *args: Any, **kwargs: Any) -> SparseTensor:
         """Like `Tensor.to`. The coordinates follow the device."""
         features = self.features.to(*args, **kwargs)
-        return self.on(_moved(self.level, features.device), features)
+        if features.device == self.coordinates.device:
+            return self.on(self.level, features)
+        return self.on(_moved(self.level, lambda coordinates: coordinates.to(features.device)), features)
 
+    @untraced
     def dense(self, batch_size: int | None = None) -> Tensor:
         """`[batch, channels, x, y, z]`, up to `shape` or else to the greatest coordinate."""
         batch, *extents = (top + 1 for top in self.level.sites.bounds[1])
-        shape = batch if batch_size is None else batch_size, *(self.shape or extents)
+        batch = batch if batch_size is None else integer(batch_size, "batch_size", lowest=0)
+        shape = batch, *(self.shape or extents)
         index, features = self.level.sites.index, self.features
         features = features if index.first_rows is None else features[index.first_rows]
         return reductions.to_dense(features, index.coordinates, shape, "the batch size and shape").movedim(-1, 1)
 
+    @untraced
     def birds_eye(self, batch_size: int | None = None) -> Tensor:
         """`[batch, channels * z, x, y]`: the dense tensor with its height folded into the channels."""
         return self.dense(batch_size).movedim(-1, 2).flatten(1, 2)
 
+    @layer
     def __add__(self, other: SparseTensor) -> SparseTensor:
         check_same_voxels([self, other])
         return self.on(self.level, self.features + other.features)
@@ -97,12 +123,15 @@ class SparseTensor:
         return f"SparseTensor({rows} voxels, {channels} channels, {self.features.dtype}, stride={self.stride})"
 
 
-def _moved(level: Level, device: torch.device) -> Level:
-    if level.sites.coordinates.device == device:
-        return level
-    return level._replace(
-        sites=Sites(level.sites.coordinates.to(device)), finer=level.finer and _moved(level.finer, device)
-    )
+def _moved(level: Level, move: Move) -> Level:
+    return level._replace(sites=Sites(move(level.sites.coordinates)), finer=level.finer and _moved(level.finer, move))
+
+
+def check_sparse(x: object, name: str = "the input") -> None:
+    if not isinstance(x, SparseTensor):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}; wrap it in ninjaless.sparse.SparseTensor(features, coordinates)"
+        )
 
 
 def check_same_voxels(tensors: Sequence[SparseTensor]) -> None:
@@ -110,5 +139,9 @@ def check_same_voxels(tensors: Sequence[SparseTensor]) -> None:
         raise TypeError(f"got {[type(each).__name__ for each in tensors]}; give one or more SparseTensors")
     first = tensors[0]
     for other in tensors[1:]:
-        if other.level.sites is not first.level.sites and not torch.equal(other.coordinates, first.coordinates):
+        if other.level.sites is first.level.sites:
+            continue
+        if (here := first.coordinates.device) != (there := other.coordinates.device):
+            raise ValueError(f"{first} is on {here} and {other} on {there}; move one with .to()")
+        if not torch.equal(other.coordinates, first.coordinates):
             raise ValueError(f"{first} and {other} differ in their coordinates; they must have the same, in one order")

@@ -8,25 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ninjaless.compat.torchsparse.tensor import BaseTensor, merged
+from ninjaless.compat.torchsparse.tensor import BaseTensor, check_sparse, merged
 from ninjaless.sparse import reductions
+from ninjaless.sparse.geometry import integer, plain
+from ninjaless.sparse.tracing import untraced
 
 
 def _units(input: BaseTensor) -> Tensor:
     """What one cell of the input's grid measures, batch first. Before 2.1 coordinates are multiples of the stride."""
-    return input.coords.new_tensor([1, 1, 1, 1] if input.IS_BATCH_FIRST else [1, *input.stride])
+    return torch.tensor([1, 1, 1, 1] if input.IS_BATCH_FIRST else [1, *input.stride]).to(input.coords)
 
 
 def _flattened(input: BaseTensor, dim: int) -> Tensor:
-    return input.batch_first(input.coords).index_fill(1, input.coords.new_tensor([dim + 1]).long(), 0)
+    return input.batch_first(input.coords).index_fill(1, torch.tensor([dim + 1], device=input.coords.device), 0)
 
 
 class ToBEVReduction(nn.Module):
     def __init__(self, dim: int = 1) -> None:
         super().__init__()
-        self.dim = dim
+        self.dim = plain(dim)
 
+    @untraced
     def forward(self, input: BaseTensor) -> Any:
+        check_sparse(input)
         return merged(input, input.feats, input.own_columns(_flattened(input, self.dim)), "mean")
 
 
@@ -35,9 +39,10 @@ class _ByHeight(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, n_kernels: int, dim: int, bias: bool) -> None:
         super().__init__()
-        self.in_channels, self.out_channels, self.n_kernels, self.dim = in_channels, out_channels, n_kernels, dim
-        self.kernel = nn.Parameter(torch.empty(n_kernels, in_channels, out_channels))
-        self.bias = nn.Parameter(torch.zeros(1, out_channels)) if bias else 0
+        self.in_channels, self.out_channels = integer(in_channels, "in_channels"), integer(out_channels, "out_channels")
+        self.n_kernels, self.dim = integer(n_kernels, "n_kernels"), plain(dim)
+        self.kernel = nn.Parameter(torch.empty(self.n_kernels, self.in_channels, self.out_channels))
+        self.bias = nn.Parameter(torch.zeros(1, self.out_channels)) if bias else 0
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -59,9 +64,11 @@ class ToBEVConvolution(_ByHeight):
         self, in_channels: int, out_channels: int, n_kernels: int, stride: int = 1, dim: int = 1, bias: bool = False
     ) -> None:
         super().__init__(in_channels, out_channels, n_kernels, dim, bias)
-        self.stride = stride
+        self.stride = integer(stride, "stride")
 
+    @untraced
     def forward(self, input: BaseTensor) -> Any:
+        check_sparse(input)
         cells = _flattened(input, self.dim)
         period = _units(input) * cells.new_tensor([1, *[self.stride] * 3])
         cells = cells // period * (1 if input.IS_BATCH_FIRST else period)
@@ -76,6 +83,7 @@ class _OntoGrid(nn.Module):
     dim: int
 
     def set_grid(self, shape: Any, offset: Any) -> None:
+        shape, offset = plain(shape), plain(offset)
         is_batch_first = sys.modules["torchsparse"].SparseTensor.IS_BATCH_FIRST
         self.register_buffer("offset", torch.tensor([[0, *offset] if is_batch_first else [*offset, 0]]).int())
         self.register_buffer("shape", torch.as_tensor(shape).int())
@@ -98,15 +106,19 @@ class ToDenseBEVConvolution(_ByHeight, _OntoGrid):
         super().__init__(in_channels, out_channels, int(shape[dim]), dim, bias)
         self.set_grid(shape, offset)
 
+    @untraced
     def forward(self, input: BaseTensor) -> Tensor:
+        check_sparse(input)
         return self.picture(input, self.transformed(input), 1)
 
 
 class ToBEVHeightCompression(_OntoGrid):
     def __init__(self, channels: int, shape: Any, offset: Any = (0, 0, 0), dim: int = 1, bias: bool = False) -> None:
         super().__init__()
-        self.channels, self.dim = channels, dim
+        self.channels, self.dim = plain(channels), plain(dim)
         self.set_grid(shape, offset)
 
+    @untraced
     def forward(self, input: BaseTensor) -> Tensor:
+        check_sparse(input)
         return self.picture(input, input.feats, int(self.shape[self.dim]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ninjaless.compat.torchsparse.tensor import BaseTensor
+from ninjaless.compat.torchsparse import columns
+from ninjaless.compat.torchsparse.tensor import BaseTensor, check_sparse
 from ninjaless.compat.torchsparse.utils import make_ntuple
 from ninjaless.sparse import functional, ops
-from ninjaless.sparse.geometry import Stencil
+from ninjaless.sparse.containers import is_left_behind
+from ninjaless.sparse.geometry import Stencil, integer, triple
 from ninjaless.sparse.maps import Sites
 
 ONES = (1, 1, 1)
@@ -23,9 +26,41 @@ warned: set[str] = set()
 
 
 def warn_once(message: str) -> None:
+    """At the innermost line that is the program's own."""
     if message not in warned:
         warned.add(message)
-        warnings.warn(message, stacklevel=4)
+        frames = traceback.walk_stack(sys._getframe())
+        packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+        levels = (level for level, package in enumerate(packages, 1) if package not in ("ninjaless", "torch"))
+        warnings.warn(message, stacklevel=next(levels, 1))
+
+
+def input_for(weight: Tensor, input: BaseTensor) -> Any:
+    check_sparse(input)
+    if not isinstance(input.feats, Tensor):
+        raise TypeError(f"feats are a {type(input.feats).__name__}; give a tensor, as sparse_collate does")
+    if is_left_behind(input.feats, weight):
+        input = input.like(input.feats).to(weight.device)
+    input.stride = make_ntuple(input.stride, 3)  # programs assign it
+    return input
+
+
+def sites_of(input: BaseTensor) -> Sites:
+    return input.known(_check_columns).sites
+
+
+def _check_columns(input: BaseTensor, sites: Sites) -> None:
+    """The bounds come with the index. Telling more takes a sync, so only the first doubtful input is examined."""
+    rival = 3 if input.IS_BATCH_FIRST else 1
+    if input.stride != ONES or "columns" in warned or not columns.look_doubtful(sites.index.bounds, rival):
+        return
+    warned.add("columns")
+    if columns.are_swapped(sites.index.coordinates, rival):
+        order, releases = ("x, y, z, batch", "1.4.0 or 2.0.0") if input.IS_BATCH_FIRST else ("batch, x, y, z", "2.1.0")
+        warn_once(
+            f"The coordinates' columns seem to be {order}, but this release of TorchSparse reads {input.COLUMNS}, "
+            f"and so sees {sites.index.bounds[1][0] + 1} samples. Reorder them, or ask for torchsparse=={releases}."
+        )
 
 
 def applied_dilation(dilation: Any) -> tuple[int, ...]:
@@ -72,13 +107,17 @@ def convolve(
 ) -> Any:
     """The result still has the input's coordinates."""
     feats = input.feats.half() if weight.dtype == torch.float16 else input.feats
-    return input.like(ops.convolve(feats, by_tap(weight), bias, fine.map_to(coarse, stencil), transposed))
+    return input.like(ops.convolve(feats, by_tap(weight), bias, fine.map_to(coarse, stencil), bool(transposed)))
 
 
-def remember(kmaps: dict[Any, Any], key: tuple[Any, ...], input: BaseTensor, coarse: Sites, stencil: Stencil) -> None:
-    """Keep what a transposed convolution needs to invert this one."""
+def remember(
+    kmaps: dict[Any, Any], key: tuple[Any, ...], input: BaseTensor, output: BaseTensor, stencil: Stencil
+) -> None:
+    """Keep what a transposed convolution needs to invert this one: with its output, and the latest for any other."""
     place = {name: value for name, value in vars(input).items() if name in ("coords", "stride", "spatial_range")}
-    kmaps.setdefault(key, {})[coarse] = place, input.sites(), stencil
+    coarse = output.known()
+    coarse.origins[key] = origin = place, input.sites(), stencil
+    kmaps[key] = {coarse.sites: origin}
 
 
 def invert(input: BaseTensor, weight: Tensor, bias: Tensor | None, kmaps: dict[Any, Any], key: tuple[Any, ...]) -> Any:
@@ -87,9 +126,9 @@ def invert(input: BaseTensor, weight: Tensor, bias: Tensor | None, kmaps: dict[A
             f"a transposed convolution of kernel_size {key[1]} and stride {key[2]} has nothing to invert: none "
             f"with the same took a tensor of stride {key[0]} on these caches. Run one first, and hand the caches on."
         )
-    coarse, known = input.sites(), kmaps[key]
-    place, fine, stencil = known.get(coarse) or next(reversed(known.values()))
-    output = convolve(input, weight, bias, fine, coarse, stencil, transposed=True)
+    coarse = input.known()
+    place, fine, stencil = coarse.origins.get(key) or next(reversed(kmaps[key].values()))
+    output = convolve(input, weight, bias, fine, coarse.sites, stencil, transposed=True)
     vars(output).update(place)
     return output
 
@@ -107,17 +146,13 @@ class BaseConv3d(torch.nn.Module):
         keeps_lone_tap: bool,
     ) -> None:
         super().__init__()
-        self.in_channels, self.out_channels, self.dilation, self.transposed = (
-            in_channels,
-            out_channels,
-            dilation,
-            transposed,
-        )
-        self.kernel_size, self.stride = make_ntuple(kernel_size, 3), make_ntuple(stride, 3)
+        self.in_channels, self.out_channels = integer(in_channels, "in_channels"), integer(out_channels, "out_channels")
+        self.kernel_size, self.stride = triple(kernel_size, "kernel_size"), triple(stride, "stride")
+        self.dilation, self.transposed = dilation, bool(transposed)
         self.kernel_volume = math.prod(self.kernel_size)
         taps = [self.kernel_volume] if self.kernel_volume > 1 or keeps_lone_tap else []
-        self.kernel = Parameter(torch.empty(*taps, in_channels, out_channels))
-        self.register_parameter("bias", Parameter(torch.empty(out_channels)) if bias else None)
+        self.kernel = Parameter(torch.empty(*taps, self.in_channels, self.out_channels))
+        self.register_parameter("bias", Parameter(torch.empty(self.out_channels)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -13,6 +13,7 @@ from ninjaless.compat.torchsparse import utils
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import reductions
 from ninjaless.sparse.maps import Sites, check_coordinates
+from ninjaless.sparse.tracing import untraced
 
 _FNV_BASIS, _FNV_PRIME = 14695981039346656037 - 2**64, 1099511628211
 
@@ -29,21 +30,25 @@ def fnv_hash(coords: Tensor, offsets: Tensor | None, is_batch_first: bool) -> Te
     return hashes
 
 
+@untraced
 def sphashquery(queries: Tensor, references: Tensor) -> Tensor:
     return grid.find_keys(queries, references)
 
 
+@untraced
 def spcount(coords: Tensor, num: Any) -> Tensor:
     bins = coords.long().view(-1)
     bins = bins.where(bins >= 0, int(num)).clamp(max=int(num))
     return bins.new_zeros(int(num) + 1).index_add_(0, bins, torch.ones_like(bins))[:-1].int()
 
 
+@untraced
 def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
     sums = reductions.by_group(feats.to(torch.promote_types(feats.dtype, torch.float32)), coords, len(counts))
     return (sums / counts.clamp(min=1)[:, None] * (counts > 0)[:, None]).to(feats.dtype)
 
 
+@untraced
 def spdevoxelize(feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
     if coords.shape != weights.shape or coords.ndim != 2:
         raise ValueError(
@@ -58,19 +63,23 @@ class GPUHashTable:
     def __init__(self, *capacity: Any) -> None:
         self._inserted: list[Any] = []
 
+    @untraced
     def insert_coords(self, coords: Tensor) -> None:
         check_coordinates(coords, "x, y, z, batch")
         self._inserted.append(Sites(coords.roll(1, 1)))
 
+    @untraced
     def lookup_coords(self, coords: Tensor, kernel_size: Any, stride: Any, kernel_volume: Any) -> Tensor:
         check_coordinates(coords, "x, y, z, batch")
         size = utils.make_ntuple(kernel_size, 3)
         stencil = utils.stencil_for(size, utils.make_ntuple(stride, 3), utils.centred(size), (1, 1, 1))
         return self._latest(lambda sites: sites.index.rows_read_by(coords.roll(1, 1), stencil))
 
+    @untraced
     def insert_vals(self, keys: Tensor) -> None:
         self._inserted.append(keys.clone())
 
+    @untraced
     def lookup_vals(self, keys: Tensor) -> Tensor:
         return self._latest(functools.partial(grid.find_keys, keys))
 

@@ -8,20 +8,41 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ninjaless.compat.torchsparse.known import Known, KnownCoords
 from ninjaless.compat.torchsparse.utils import make_ntuple
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import reductions
+from ninjaless.sparse.containers import Container, Move
 from ninjaless.sparse.maps import Sites, check_coordinates
+from ninjaless.sparse.tracing import for_keeps, untraced
 
 
 def alias(name: str) -> Any:
     return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
 
 
-class BaseTensor:
+class OnlyIn:
+    """An attribute of the other generation. Serving it would let a program run on with its columns misread."""
+
+    def __init__(self, releases: str) -> None:
+        self._releases = releases
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: Any, owner: Any) -> Any:
+        raise AttributeError(
+            f"SparseTensor has no {self._name} in this release, whose columns are {owner.COLUMNS}. The program was "
+            f"written for {self._releases}; ask for that SPEC."
+        )
+
+
+class BaseTensor(Container):
     """Its constructor checks nothing, since data loaders fill it with arrays, labels and three-column coordinates."""
 
     IS_BATCH_FIRST: ClassVar[bool]
+    COLUMNS: ClassVar[str]
+    _FEATURES = "feats"
     F, C = alias("feats"), alias("coords")
     s = property(lambda self: self.stride, lambda self, value: setattr(self, "stride", make_ntuple(value, 3)))
 
@@ -33,7 +54,7 @@ class BaseTensor:
         raise NotImplementedError
 
     @property
-    def known_sites(self) -> dict[int, Any]:
+    def _shared(self) -> dict[Any, Any]:
         """A dict that derived tensors share, also when a program hands the caches on itself."""
         raise NotImplementedError
 
@@ -50,37 +71,39 @@ class BaseTensor:
         return self.coords[:, 0 if self.IS_BATCH_FIRST else 3]
 
     def check_coords(self) -> None:
-        check_coordinates(self.coords, "batch, x, y, z" if self.IS_BATCH_FIRST else "x, y, z, batch")
+        check_coordinates(self.coords, self.COLUMNS)
+
+    def _known_coords(self) -> KnownCoords:
+        return self._shared.get("coords") or self._shared.setdefault("coords", KnownCoords())
+
+    def known(self, on_first_sight: Callable[[Any, Sites], None] | None = None) -> Known:
+        """Of this very coordinate tensor as it is now, so that a stale map is never used."""
+        if torch.compiler.is_dynamo_compiling():
+            raise RuntimeError("a TorchSparse convolution cannot be a part of a graph; drop fullgraph=True")
+        table = self._known_coords()
+        if known := table.get(self.coords):
+            return known
+        self.check_coords()
+        if self.coords.is_inference():  # such a tensor does not count its edits
+            self.coords = for_keeps(self.coords.clone)
+        sites = Sites(for_keeps(lambda: self.batch_first(self.coords).clone()))
+        if on_first_sight:
+            on_first_sight(self, sites)
+        return table.add(self.coords, sites)
 
     def sites(self) -> Sites:
-        """Those of this very coordinate tensor as it is now, so that a stale map is never used."""
-        known = self.known_sites.get(id(self.coords))
-        if (
-            known is None
-            or known[0] is not self.coords
-            or known[1] != _version(self.coords)
-            or self.coords.is_inference()
-        ):
-            self.check_coords()
-            if self.coords.is_inference():  # such a tensor does not count its edits
-                with torch.inference_mode(False):
-                    self.coords = self.coords.clone()
-            known = self._register(Sites(self.batch_first(self.coords).clone()))
-        return known[2]
+        return self.known().sites
 
     def move_to(self, sites: Sites, stride: Any) -> None:
-        """Take the engine's sites as this tensor's coordinates."""
+        """Take the engine's sites as this tensor's coordinates. A copy, since a program may edit them."""
+        table = self._known_coords()
+        if (coords := table.showing(sites)) is None:
+            coords = for_keeps(lambda: self.own_columns(sites.coordinates).to(torch.int32, copy=True))
+            table.add(coords, sites)
+        self.coords, self.stride = coords, stride
 
-        def copied() -> Tensor:
-            return self.own_columns(sites.coordinates).to(torch.int32, copy=True)
-
-        shared = sites.derive("coords", copied)
-        self.coords, self.stride = copied() if _version(shared) else shared, stride  # a program may have edited them
-        self._register(sites)
-
-    def _register(self, sites: Sites) -> tuple[Any, ...]:
-        known = self.known_sites[id(self.coords)] = self.coords, _version(self.coords), sites
-        return known
+    def _move_coordinates(self, move: Move) -> None:
+        self.coords = move(self.coords) if isinstance(self.coords, Tensor) else self.coords
 
     def cpu(self) -> Any:
         return self.to("cpu", non_blocking=False)
@@ -103,20 +126,30 @@ class BaseTensor:
         self.coords = self.coords.detach() if self.coords.requires_grad else self.coords
         return self
 
+    @untraced
     def __add__(self, other: BaseTensor) -> Any:
         return self.like(self.feats + other.feats)
 
 
-def _version(coords: Any) -> int:
-    return coords._version if isinstance(coords, Tensor) and not coords.is_inference() else 0
+def check_sparse(input: object) -> None:
+    if not isinstance(input, BaseTensor):
+        raise TypeError(
+            f"the input is a {type(input).__name__}; wrap it in torchsparse.SparseTensor(feats, coords), "
+            "or use torch.nn's layer on the features"
+        )
 
 
-class PointTensor:
+class PointTensor(Container):
+    _FEATURES = "F"
+
     def __init__(self, feats: Tensor, coords: Tensor, idx_query: Any = None, weights: Any = None) -> None:
         self.F, self.C = feats, coords
         self.idx_query = {} if idx_query is None else idx_query
         self.weights = {} if weights is None else weights
         self.additional_features: dict[str, Any] = {"idx_query": {}, "counts": {}}
+
+    def _move_coordinates(self, move: Move) -> None:
+        self.C = move(self.C) if isinstance(self.C, Tensor) else self.C
 
     def cuda(self) -> PointTensor:
         return self.to("cuda")
@@ -136,10 +169,14 @@ class PointTensor:
 
 
 def fapply(input: BaseTensor, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    check_sparse(input)
     return input.like(fn(input.feats, *args, **kwargs))
 
 
+@untraced
 def cat(inputs: Sequence[BaseTensor]) -> Any:
+    for each in inputs:
+        check_sparse(each)
     return inputs[0].like(torch.cat([each.feats for each in inputs], 1))
 
 
@@ -151,6 +188,9 @@ def merged(like: BaseTensor, feats: Tensor, coords: Tensor, mode: str = "sum") -
     return result
 
 
+@untraced
 def generative_add(a: BaseTensor, b: BaseTensor) -> Any:
+    check_sparse(a)
+    check_sparse(b)
     larger = a if len(a.feats) >= len(b.feats) else b
     return merged(larger, torch.cat([a.feats, b.feats]), torch.cat([a.coords, b.coords]))

@@ -10,20 +10,24 @@ import torch
 from torch import Tensor
 
 from ninjaless.runtime.arguments import ceil_div
-from ninjaless.sparse.geometry import Stencil, stencil_of
+from ninjaless.sparse.geometry import Stencil, plain, stencil_of, triple
+
+_ONLY_INTS = frozenset([int])
 
 
 def make_ntuple(x: Any, ndim: int) -> tuple[Any, ...]:
-    if type(x) is tuple and len(x) == ndim:
+    if type(x) is int:
+        return (x,) * ndim
+    if type(x) is tuple and len(x) == ndim and _ONLY_INTS.issuperset(map(type, x)):
         return x
-    plain = x.tolist() if hasattr(x, "tolist") else x
-    values = tuple(plain) if isinstance(plain, list | tuple) else (plain,) * ndim
+    numbers = plain(x)
+    values = tuple(numbers) if isinstance(numbers, list) else (numbers,) * ndim
     if len(values) != ndim:
         raise ValueError(f"{x!r} has {len(values)} values; give one, or {ndim}")
     return values
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def make_tensor(x: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
     return torch.tensor(x, dtype=dtype, device=device)
 
@@ -37,12 +41,13 @@ def centred(size: Sequence[int]) -> tuple[int, ...]:
     return tuple((side - 1) // 2 for side in size)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def stencil_for(
     size: tuple[int, ...], stride: tuple[int, ...], padding: tuple[int, ...], dilation: tuple[int, ...]
 ) -> Stencil:
     """A weight's taps run along x first if their number is odd, and along z first if it is even."""
-    return stencil_of(size, stride, padding, dilation)._replace(x_is_fastest=all(side % 2 for side in size))
+    checked = triple(size, "kernel_size"), triple(stride, "stride"), triple(padding, "padding", lowest=0)
+    return stencil_of(*checked, triple(dilation, "dilation"))._replace(x_is_fastest=all(side % 2 for side in size))
 
 
 def get_kernel_offsets(size: Any, stride: Any = 1, dilation: Any = 1, device: Any = "cpu") -> Tensor:
@@ -86,7 +91,7 @@ def _quantize(coords: Any, voxel_size: Any, return_index: bool, return_inverse: 
         ravel_hash(cells) if fits_a_key else cells, return_index=True, return_inverse=True, axis=0
     )
     voxels = cells[index] - (cells.min(0) if from_zero and len(cells) else 0)
-    results = [voxels, *[index] * return_index, *[inverse.reshape(-1)] * return_inverse]
+    results = [voxels, *[index] * bool(return_index), *[inverse.reshape(-1)] * bool(return_inverse)]
     return results if len(results) > 1 else voxels
 
 

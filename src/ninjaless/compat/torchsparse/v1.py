@@ -11,16 +11,18 @@ from torch import Tensor
 
 from ninjaless.compat.torchsparse import convolution, points, utils
 from ninjaless.compat.torchsparse.convolution import ONES, times
-from ninjaless.compat.torchsparse.tensor import BaseTensor
+from ninjaless.compat.torchsparse.tensor import BaseTensor, OnlyIn
 from ninjaless.compat.torchsparse.utils import make_ntuple
 from ninjaless.runtime.arguments import ceil_div
 from ninjaless.sparse import reductions
 from ninjaless.sparse.geometry import Stencil
 from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.tracing import untraced
 
 
 class SparseTensor(BaseTensor):
-    IS_BATCH_FIRST = False
+    IS_BATCH_FIRST, COLUMNS = False, "x, y, z, batch"
+    _caches, spatial_range, dense = (OnlyIn("torchsparse==2.1.0") for _ in range(3))
 
     def __init__(self, feats: Any, coords: Any, stride: Any = 1) -> None:
         super().__init__(feats, coords, stride)
@@ -28,13 +30,14 @@ class SparseTensor(BaseTensor):
         self.kmaps: dict[Any, Any] = {}
 
     def like(self, feats: Tensor) -> SparseTensor:
-        other = SparseTensor(feats, self.coords, self.stride)
+        other = object.__new__(SparseTensor)
+        other.feats, other.coords, other.stride = feats, self.coords, self.stride
         other.cmaps, other.kmaps = self.cmaps, self.kmaps
         return other
 
     @property
-    def known_sites(self) -> dict[int, Any]:
-        return self.kmaps.setdefault("sites", {})
+    def _shared(self) -> dict[Any, Any]:
+        return self.kmaps
 
 
 def _stencil(size: tuple[int, ...], spacing: tuple[int, ...]) -> Stencil:
@@ -53,7 +56,7 @@ def _downsampled(
     if dilation != ONES or not all(step in (1, side) for step, side in zip(stride, size, strict=True)):
         stencil = convolution.mirrored(_stencil(size, times(tensor_stride, dilation)))._replace(stride=period)
         coarse = index.readers(stencil, list(map(ceil_div, lowest, period)))
-    elif sys.modules["torchsparse"].__version__.startswith("2") and min(lowest) < 0:
+    elif min(lowest) < 0 and sys.modules["torchsparse"].__version__.startswith("2"):
         convolution.warn_once(
             "TorchSparse 2.0 rounds negative coordinates toward zero when it strides, which drops some voxels, and so "
             "does this stand-in. Shift the coordinates to start at 0, or ask for torchsparse==1.4.0."
@@ -64,11 +67,13 @@ def _downsampled(
     return Sites(coarse.coordinates * steps, may_repeat=False)
 
 
+@untraced
 def spdownsample(coords: Tensor, stride: Any = 2, kernel_size: Any = 2, tensor_stride: Any = 1) -> Tensor:
     sizes = (make_ntuple(each, 3) for each in (kernel_size, stride, tensor_stride))
     return SparseTensor.own_columns(_downsampled(SparseTensor(None, coords).sites(), *sizes).coordinates)
 
 
+@untraced
 def conv3d(
     input: SparseTensor,
     weight: Tensor,
@@ -81,6 +86,7 @@ def conv3d(
     mm_thresh: int = 0,
     kmap_mode: str = "hashmap",
 ) -> SparseTensor:
+    input = convolution.input_for(weight, input)
     size, stride, dilation = (make_ntuple(each, 3) for each in (kernel_size, stride, dilation))
     input.cmaps.setdefault(input.stride, input.coords)
     if size == stride == ONES:
@@ -90,13 +96,13 @@ def conv3d(
             input, weight, bias, input.kmaps, (convolution.over(input.stride, stride), size, stride, dilation)
         )
     applied = convolution.applied_dilation(dilation)
-    fine, stencil = input.sites(), _stencil(size, times(input.stride, applied))
+    fine, stencil = convolution.sites_of(input), _stencil(size, times(input.stride, applied))
     if stride == ONES:
         return convolution.convolve(input, weight, bias, fine, fine, stencil, transposed)
     coarse = fine.derive(rule := (size, stride, input.stride, applied), lambda: _downsampled(fine, *rule))
-    convolution.remember(input.kmaps, (input.stride, size, stride, dilation), input, coarse, stencil)
     output = convolution.convolve(input, weight, bias, fine, coarse, stencil)
     output.move_to(coarse, times(input.stride, stride))
+    convolution.remember(input.kmaps, (input.stride, size, stride, dilation), input, output, stencil)
     output.cmaps.setdefault(output.stride, output.coords)
     return output
 
@@ -117,6 +123,7 @@ class Conv3d(convolution.BaseConv3d):
             in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, keeps_lone_tap=False
         )
 
+    @untraced
     def forward(self, input: SparseTensor) -> SparseTensor:
         bias: Any = self.bias
         return conv3d(input, self.kernel, self.kernel_size, bias, self.stride, self.dilation, self.transposed)

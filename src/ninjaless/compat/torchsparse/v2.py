@@ -6,23 +6,27 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ninjaless.compat.torchsparse import convolution, points, settings, utils
+from ninjaless.compat.torchsparse import convolution, points, settings, tensor, utils
 from ninjaless.compat.torchsparse.convolution import ONES, times
-from ninjaless.compat.torchsparse.tensor import BaseTensor
+from ninjaless.compat.torchsparse.tensor import BaseTensor, OnlyIn
 from ninjaless.compat.torchsparse.utils import make_ntuple
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import reductions
 from ninjaless.sparse.geometry import Stencil
 from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.tracing import untraced
 
 Numbers = tuple[int, ...]
 
 
 class SparseTensor(BaseTensor):
-    IS_BATCH_FIRST = True
+    IS_BATCH_FIRST, COLUMNS = True, "batch, x, y, z"
+    cmaps, kmaps = (
+        OnlyIn("torchsparse==1.4.0, or for 2.0.0, whose sparse_quantize does not shift each axis to start at 0")
+        for _ in range(2)
+    )
 
     def __init__(self, feats: Any, coords: Any, stride: Any = 1, spatial_range: Any = None) -> None:
         super().__init__(feats, coords, stride)
@@ -36,7 +40,7 @@ class SparseTensor(BaseTensor):
         return other
 
     @property
-    def known_sites(self) -> dict[int, Any]:
+    def _shared(self) -> dict[Any, Any]:
         return self._caches.hashmaps
 
     def dense(self) -> Tensor:
@@ -45,12 +49,13 @@ class SparseTensor(BaseTensor):
         return to_dense(self.feats, self.coords, self.spatial_range)
 
 
+@untraced
 def to_dense(feats: Tensor, coords: Tensor, spatial_range: Any) -> Tensor:
     return reductions.to_dense(feats, coords, make_ntuple(spatial_range, 4), "spatial_range")
 
 
 def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
-    joined = inputs[0].like(torch.cat([each.feats for each in inputs], 1))
+    joined = tensor.cat(inputs)
     joined.spatial_range = None  # as upstream, where it decides which voxels a later stride keeps
     return joined
 
@@ -106,6 +111,7 @@ def _generated(sites: Sites, window: Window, out_extents: Numbers | None) -> Sit
     return Sites.among(cells)
 
 
+@untraced
 def spdownsample(
     _coords: Tensor,
     stride: Any = 2,
@@ -120,6 +126,7 @@ def spdownsample(
     return _windowed(sites, window, _extents(spatial_range), window.stencil(window.padding)).coordinates
 
 
+@untraced
 def spupsample_generative(
     _coords: Tensor, stride: Any = 2, kernel_size: Any = 2, padding: Any = 0, spatial_range: Any = None
 ) -> Tensor:
@@ -135,6 +142,7 @@ def _extents(spatial_range: Any) -> Numbers | None:
     return None if spatial_range is None else make_ntuple(spatial_range, 4)[1:]
 
 
+@untraced
 def conv3d(
     input: SparseTensor,
     weight: Tensor,
@@ -148,6 +156,7 @@ def conv3d(
     generative: bool = False,
     training: bool = False,
 ) -> SparseTensor:
+    input = convolution.input_for(weight, input)
     window, dilation, caches = _window(kernel_size, stride, padding), make_ntuple(dilation, 3), input._caches
     caches.cmaps.setdefault(input.stride, (input.coords, input.spatial_range))
     if window.size == window.stride == ONES:
@@ -157,7 +166,7 @@ def conv3d(
         return convolution.invert(input, weight, bias, caches.kmaps, key)
 
     window = window._replace(dilation=convolution.applied_dilation(dilation))
-    sites, extents = input.sites(), _extents(input.spatial_range)
+    sites, extents = convolution.sites_of(input), _extents(input.spatial_range)
     centred = window.stencil(utils.centred(window.size))
     is_fly = settings.geometry_mode("kmap_mode", config) == "hashmap_on_the_fly"
     if transposed and generative:
@@ -180,9 +189,9 @@ def conv3d(
         else:
             rule = "windowed", window, extents, settings.state.allow_negative_coordinates
             coarse = sites.derive(rule, lambda: _windowed(sites, window, extents, stencil))
-        convolution.remember(caches.kmaps, (input.stride, window.size, window.stride, dilation), input, coarse, stencil)
         output = convolution.convolve(input, weight, bias, sites, coarse, stencil)
         output.move_to(coarse, times(input.stride, window.stride))
+        convolution.remember(caches.kmaps, (input.stride, window.size, window.stride, dilation), input, output, stencil)
     output.spatial_range = extents and (input.spatial_range[0], *extents)  # type: ignore[index]
     if generative or output.stride not in caches.cmaps:
         caches.cmaps[output.stride] = output.coords, output.spatial_range
@@ -212,6 +221,7 @@ class Conv3d(convolution.BaseConv3d):
         self.padding = tuple((k - 1) // 2 if k % 2 and s == 1 else p for k, s, p in zip(*window.spans, strict=True))
         self.generative, self._config = generative, config
 
+    @untraced
     def forward(self, input: SparseTensor) -> SparseTensor:
         bias: Any = self.bias
         geometry = self.stride, self.padding, self.dilation, self._config, self.transposed, self.generative
