@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from ninjaless.cli import main
+from ninjaless.cli import main, signals
 from ninjaless.compat import catalog, files, installation
 from tests.compat.packages import FASTVIDEO, KERNELS, REAL_NATTEN
 from tests.processes import ROOT, environment, run_python
@@ -215,6 +215,6 @@ def test_a_signal_lets_provide_finish(tmp_path, monkeypatch):
     monkeypatch.setattr(installation, "site_packages", lambda: tmp_path)
     monkeypatch.setattr(files, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGTERM)))
     monkeypatch.setattr(sys, "argv", ["ninjaless", "provide", "st_attn"])
-    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)), signals.unwinding():
         main()
     assert listed(tmp_path) == set(files.installed(catalog.resolve("st_attn")))

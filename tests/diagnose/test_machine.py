@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 
 import pytest
@@ -110,6 +111,16 @@ def test_a_cache_that_path_cannot_hold(tool, tmp_path, monkeypatch):
     monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path / "a:b"))
     result = invoke("build", "--dry-run", "true")
     assert (result.exit_code, "set NINJALESS_CACHE to a folder without one" in result.output) == (1, True)
+
+
+def test_a_terminated_build_ends_its_command(tool, tmp_path, monkeypatch):
+    gcc(tool, 12)
+    monkeypatch.setattr(toolchain.Toolchain, "fetch", lambda _: None)
+    trap = f"trap 'echo ended > \"{tmp_path}/mark\"; exit' TERM"
+    # More than a pipe holds, so that the signal comes once its output is being read.
+    tool("make", f"{trap}; printf '%200000s'; kill $PPID; while :; do /bin/sleep 0.05; done")
+    assert invoke("build", "make").exit_code == 128 + signal.SIGTERM
+    assert (tmp_path / "mark").read_text() == "ended\n"
 
 
 def test_a_torch_that_crashes(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import ninjaless
-from ninjaless.cli import bench, compat, demo, diagnose, output, signals
+from ninjaless.cli import bench, compat, demo, diagnose, output
 
 app = typer.Typer(
     help="Fast GPU ops for PyTorch with no build step.",
@@ -43,9 +43,10 @@ def _options(
 
 def main() -> None:
     try:
-        with signals.unwinding():
-            app(prog_name="ninjaless")
+        app(prog_name="ninjaless")
     except OSError as error:  # such as a full disk behind standard output
+        if error.errno is None:
+            raise
         if sys.stdout:  # or Python would try the rest of its buffer again as it exits
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         output.complain(error if error.filename else f"cannot read or write a stream ({error.strerror or error})")

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from ninjaless.cli import parameters
+from ninjaless.cli import parameters, signals
 from ninjaless.cli.output import errors, fail, say
 from ninjaless.cli.process import run_logged
 
@@ -44,10 +44,11 @@ def explain(
         say((report.as_markdown if markdown else report.as_text)(found))
 
 
+@signals.unwinding()
 def doctor(
     source: Annotated[
         Path | None,
-        typer.Argument(parser=parameters.folder, metavar="[FOLDER]", help="A project's folder, to check too."),
+        typer.Argument(parser=parameters.folder, metavar="FOLDER", help="A project's folder, to check too."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -64,6 +65,7 @@ def doctor(
     raise typer.Exit(int(any(check.status == BROKEN for check in checks)))
 
 
+@signals.unwinding()
 def build(
     command: Annotated[list[str], typer.Argument(metavar="CMD...", help="For instance: pip install ./some-extension")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 _ENDING = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 
@@ -21,9 +21,11 @@ def _handled(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterat
             signal.signal(number, each)
 
 
-def unwinding() -> AbstractContextManager[None]:
+@contextmanager
+def unwinding() -> Iterator[None]:
     """Being told to end raises SystemExit, so that temporary folders and child processes are cleaned up."""
-    return _handled(_ENDING, lambda number: sys.exit(128 + number))
+    with _handled(_ENDING, lambda number: sys.exit(128 + number)):
+        yield
 
 
 @contextmanager
