@@ -51,19 +51,21 @@ NATTEN = Package(
     "natten",
     is_patch=False,
     generations=(
-        _generation("0.14.1 0.14.2 0.14.4", "layers take (dim, kernel_size, num_heads); natten2dav(attn, v, dilation)"),
+        _generation("0.14.1 0.14.2 0.14.4", "layers take (dim, kernel_size, num_heads)", "OneFormer"),
         _generation("0.14.5", "layers take (dim, num_heads, kernel_size); natten2dav(attn, v, dilation)"),
-        _generation("0.14.6", "layers take bias=, on by default; natten2dav(attn, v, kernel_size, dilation)"),
+        _generation("0.14.6", "layers take bias=, on by default; natten2dav takes kernel_size", "NAT, allin1"),
         _generation("0.15.0 0.15.1", "as 0.14.6, with na2d_qk_with_bias and 3-D layers"),
         _generation(
             "0.17.0 0.17.1 0.17.3",
             "layers take rel_pos_bias=, off by default; FusedNeighborhoodAttention3D.apply returns one tensor",
             "WeatherMesh",
         ),
-        _generation("0.17.4", "as 0.17.3, but that apply returns (output, lse)", "transformers' DiNAT"),
+        _generation(
+            "0.17.4", "as 0.17.3, but that apply returns (output, lse)", "transformers' DiNAT, NAT, k-diffusion, allin1"
+        ),
         _generation("0.17.5", "as 0.17.4, less the natten2dav names"),
         _generation("0.20.0 0.20.1 0.21.0 0.21.1", "stride comes before dilation; no rpb"),
-        _generation("0.21.5 0.21.6 0.21.7", "as 0.21.1, but attention() takes is_causal before scale", "LTX-2"),
+        _generation("0.21.5 0.21.6 0.21.7", "as 0.21.1, but attention() takes is_causal before scale", "LTX-2, NAF"),
     ),
     also_patches=("kernels",),
 )
