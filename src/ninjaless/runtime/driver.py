@@ -106,12 +106,7 @@ def load(image: bytes, symbol: str, index: int) -> Any:
 
 def module(image: bytes, index: int) -> Any:
     """An image's one copy on a device, so that its kernels share their `__device__` and `__constant__` variables."""
-    if (image, index) not in # A kernel that ends in one of these spoils its context, and every later call returns the same.
-_FAULTS = (
-    *("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "ILLEGAL_INSTRUCTION", "INVALID_PC"),
-    *("ASSERT", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ECC_UNCORRECTABLE"),
-)
-_modules:
+    if (image, index) not in _modules:
         with current(index):
             loaded = _with_memory(cuda.cuModuleLoadData, image)
         _modules.setdefault((image, index), loaded)  # of threads that race, all use the first's
