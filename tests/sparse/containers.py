@@ -109,14 +109,16 @@ def check_gradients_are_averaged(rank, device="cpu"):
     warnings.filterwarnings("error", ".*returned a view")
     ranks = torch.distributed.get_world_size()
     for kind in KINDS:
+        torch.manual_seed(0)
+        model, steps = three_blocks(kind).to(device), []
+        for _ in range(2):  # a static graph's first step is unlike the rest
+            samples = [sample(kind, device) for _ in range(ranks)]
+            mean = sum(loss(model(x)) for x in samples) / ranks
+            steps.append((samples[rank], torch.autograd.grad(mean, list(model.parameters()))))
         for way, (wrap, tolerance) in enumerate(wrappers(device)):
-            torch.manual_seed(0)
-            whole = three_blocks(kind).to(device)
-            parallel = wrap(copy.deepcopy(whole))
-            for _ in range(3):  # a static graph's first step is unlike the rest
-                samples = [sample(kind, device) for _ in range(ranks)]
-                whole.zero_grad(), parallel.zero_grad()
-                loss(parallel(samples[rank])).backward()
-                (sum(loss(whole(x)) for x in samples) / ranks).backward()
-                for actual, expected in zip(gradients(parallel), gradients(whole), strict=True):
+            parallel = wrap(copy.deepcopy(model))
+            for x, means in steps:
+                parallel.zero_grad()
+                loss(parallel(x)).backward()
+                for actual, expected in zip(gradients(parallel), means, strict=True):
                     assert torch.dist(actual, expected) <= tolerance * expected.norm(), (kind, way)

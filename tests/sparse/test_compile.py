@@ -8,8 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from ninjaless import sparse
-from ninjaless.compat.torchsparse import layers, v1, v2
-from tests.sparse.containers import features_of
+from ninjaless.compat.torchsparse import layers, tensor, v1, v2
 from tests.sparse.problems import random_coordinates
 from tests.sparse.test_convolution import results
 
@@ -59,10 +58,12 @@ class Network(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*TorchSparse")
 @pytest.mark.parametrize("package", [sparse, v1, v2], ids=["ours", "1.4", "2.1"])
 def test_new_scans_compile_nothing(package):
-    model, head, counter, counts = Network(package), nn.Linear(2, 3), CompileCounter(), []
+    model, head, counter, counts = Network(package), nn.Linear(4, 3), CompileCounter(), []
+    cat, pool = (sparse.cat, sparse.global_pool) if package is sparse else (tensor.cat, layers.global_avg_pool)
 
     def run(x):
-        return head(features_of(model(x))).relu()
+        x = model(x)
+        return head(pool(cat([x, x]))).relu()
 
     compiled = torch.compile(run, backend=counter, dynamic=True)
     for side in (6, 8, 10, 7):
@@ -133,9 +134,8 @@ def test_reduce_overhead(maps):
         out = model(x)
         return out.with_features(out.features.tanh())
 
-    run.parameters = model.parameters
     compiled = torch.compile(run, mode="reduce-overhead", fullgraph=maps == "built")
-    compiled.parameters = model.parameters
+    run.parameters = compiled.parameters = model.parameters
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     for step in range(4):
         torch.compiler.cudagraph_mark_step_begin()

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Made = TypeVar("Made")
@@ -32,7 +31,8 @@ def untraced(function: Function, sites_in: Callable[[Sequence[Any]], list[Any]] 
         return result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() and not _is_fullgraph():
+        # Spelled from `torch`: the compiler passes over a function that names neither that nor a tensor.
+        if torch.compiler.is_dynamo_compiling() and not _is_fullgraph():
             if sites_in is None or _is_outermost():
                 return _call_untraced(eagerly, *args, **kwargs)
             if True in [sites.broke_a_graph for sites in sites_in([*args, *kwargs.values()])]:

@@ -32,8 +32,8 @@ class OnlyIn:
 
     def __get__(self, tensor: Any, owner: Any) -> Any:
         raise AttributeError(
-            f"SparseTensor has no {self._name} in this release, whose columns are {owner.COLUMNS}. The program was "
-            f"written for {self._releases}; ask for that SPEC."
+            f"SparseTensor has no {self._name} in this release, whose columns are {owner.COLUMNS}. "
+            f"Ask for {self._releases}."
         )
 
 

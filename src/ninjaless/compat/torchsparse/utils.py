@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ninjaless.runtime.arguments import ceil_div
 from ninjaless.sparse.geometry import Stencil, plain, stencil_of, triple
+from ninjaless.sparse.tracing import untraced
 
 _ONLY_INTS = frozenset([int])
 
@@ -50,6 +51,7 @@ def stencil_for(
     return stencil_of(*checked, triple(dilation, "dilation"))._replace(x_is_fastest=all(side % 2 for side in size))
 
 
+@untraced
 def get_kernel_offsets(size: Any, stride: Any = 1, dilation: Any = 1, device: Any = "cpu") -> Tensor:
     size, ones = make_ntuple(size, 3), (1, 1, 1)
     steps = torch.tensor(make_ntuple(stride, 3)) * torch.tensor(make_ntuple(dilation, 3))

@@ -19,14 +19,15 @@ from ninjaless.sparse.maps import Sites
 from ninjaless.sparse.tracing import untraced
 
 Numbers = tuple[int, ...]
+_OLDER = (
+    "torchsparse==1.4.0 or torchsparse==2.0.0, whichever the program pins. They give different results: 2.0.0 drops "
+    "some negative voxels when it strides, and 1.4.0's sparse_quantize shifts each axis to start at 0"
+)
 
 
 class SparseTensor(BaseTensor):
     IS_BATCH_FIRST, COLUMNS = True, "batch, x, y, z"
-    cmaps, kmaps = (
-        OnlyIn("torchsparse==1.4.0, or for 2.0.0, whose sparse_quantize does not shift each axis to start at 0")
-        for _ in range(2)
-    )
+    cmaps, kmaps = OnlyIn(_OLDER), OnlyIn(_OLDER)
 
     def __init__(self, feats: Any, coords: Any, stride: Any = 1, spatial_range: Any = None) -> None:
         super().__init__(feats, coords, stride)
