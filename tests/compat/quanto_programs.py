@@ -197,6 +197,11 @@ def assignments(device):
         weight.data = other.data
         assert torch.equal(weight.dequantize(), other.dequantize())
 
+    nn.init.zeros_((model := network())[4].weight)
+    weight = frozen(model, "qfloat8").to(device)[4].weight
+    weight.data = weight.data.dequantize()
+    assert torch.equal(model(x), model[4].bias.expand(3, -1))
+
 
 def data_parallel(device):
     for weights in ("qint4", "qfloat8"):

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ninjaless.runtime.ops import FLOATS
+
 
 def install(kind: Any) -> None:
     for name in ("__iadd__", "__isub__", "__imul__", "__setitem__"):
@@ -64,7 +66,7 @@ def _set_data(self: Any, value: Any) -> None:
 def _requantized(weight: Any, value: Tensor) -> Any:
     """`weight` on the device and in the dtype of `value`, which must be its own dequantized self."""
     ruins_scales = weight.qtype.is_floating_point and value.dtype == torch.float16 != weight.dtype
-    if ruins_scales or value.itemsize == 1 or not value.is_floating_point() or not _stands_for(weight, value):
+    if ruins_scales or not _stands_for(weight, value):
         _refuse_writing()
     return _mapped(
         weight.detach().to(value.device),
@@ -73,7 +75,10 @@ def _requantized(weight: Any, value: Tensor) -> Any:
 
 
 def _stands_for(weight: Any, value: Any) -> bool:
-    return isinstance(value, Tensor) and torch.equal(weight.detach().dequantize().to(value), value)
+    if not isinstance(value, Tensor) or value.is_meta or value.dtype not in FLOATS or value.shape != weight.shape:
+        return False
+    # quanto dequantizes a float8 row of zeros to NaN.
+    return torch.allclose(weight.detach().dequantize().to(value), value, rtol=0, atol=0, equal_nan=True)
 
 
 def _pin_memory(self: Any, *args: Any, **kwargs: Any) -> Any:
