@@ -225,7 +225,9 @@ def test_functions_compile(natten_of):
     functional, q = natten_of("0.17.4").functional, torch.randn(1, 5, 5, 5, 4)
 
     def program(q):
-        return functional.na2d(q, q, q, 3, scale=1.0) + functional.natten2dav(functional.na2d_qk(q, q, 3), q, 3, 1)
+        return functional.na2d(q, q, q, (3, 5), scale=1.0) + functional.natten2dav(
+            functional.na2d_qk(q, q, 3), q, [3, 3], 1
+        )
 
     assert_close(torch.compile(program, fullgraph=True, backend="aot_eager")(q), program(q))
 
@@ -290,6 +292,7 @@ def test_tile_configurations_unpack_and_are_accepted(natten_of):
     assert list(map(type, natten.get_bwd_configs_for_cutlass_hopper_fmha(*[x[0]] * 3)[0])) == [int, int]
     tuned = natten.na2d(x, x, x, 3, q_tile_shape=q_tile, kv_tile_shape=kv_tile, kernel_schedule=schedule)
     assert torch.equal(tuned, natten.na2d(x, x, x, 3))
+    assert pickle.loads(b"cninjaless.compat.natten.table\nKernelSchedule\n(I0\ntR.") is schedule  # as 0.1.0 stored it
     assert importlib.import_module("natten.version").__version__ == "0.21.7"
 
 

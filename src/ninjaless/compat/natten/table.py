@@ -12,6 +12,7 @@ from typing import Any
 
 from ninjaless.compat.namespace import Export, function
 from ninjaless.compat.natten import arguments, calls, configs, dense, flops, switches
+from ninjaless.compat.natten.configs import KernelSchedule  # older pickles look for it here
 from ninjaless.compat.natten.modules import Layer, PaddingLayer, initialize
 from ninjaless.compat.natten.switches import getter, setter
 
@@ -175,7 +176,7 @@ _TABLE: list[tuple[Any, ...]] = [
     ("0.17.0 to 0.21.7", "types", "CausalArg#DType|CausalArgType", _value(tuple[bool, ...])),
     ("0.17.0 to 0.21.7", "types", "CausalArg#DTypeOrDed|CausalArgTypeOrDed", _value(bool | tuple[bool, ...])),
     ("0.17.0 to 0.17.5", "types", "FnaTileShapeType|FnaForwardConfigType|FnaBackwardConfigType", _value(tuple[Any, ...])),
-    ("0.20.0 to 0.21.7", "types", "KernelSchedule", _value(configs.KernelSchedule)),
+    ("0.20.0 to 0.21.7", "types", "KernelSchedule", _value(KernelSchedule)),
 
     # What this build can do.
     ("0.15.0 to 0.15.1", _TOP_F, "has_cuda()", _calls(switches.has_cuda)),
