@@ -74,7 +74,7 @@ class Kernel(Launchable):
         values = [
             value for (name, kind), leaf in zip(self.leaves, leaves, strict=True) for value in kind.pack(name, leaf)
         ]
-        if not has_gpu():
+        if not self._launchers and not has_gpu():
             raise RuntimeError(f"{self.name} compiled, but launching it needs an NVIDIA GPU, and torch sees none")
         from ninjaless.runtime import driver, launcher
 
@@ -120,10 +120,8 @@ def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, L
         if isinstance(kind, Pointer) and kind.dtypes and kind.element_size == kind.dtypes[0].itemsize:
             scope[f"type{slot}"] = kind.dtypes[0]
             tests.append(f"type(a{slot}) is Tensor and a{slot}.dtype is type{slot} and a{slot}.is_contiguous()")
-            tests.append(
-                f"(p{slot} := a{slot}.data_ptr()) > a{slot}.storage_offset() * {kind.element_size}"
-            )  # not null
-            tests.append(f"not p{slot} % {kind.element_alignment}")
+            # A low address may be a mere offset, into memory that the tensor does not have.
+            tests.append(f"(p{slot} := a{slot}.data_ptr()) > {2**32} and not p{slot} % {kind.element_alignment}")
             tests.append(f"not a{slot}.is_neg()")
             values.append(f"p{slot}")
             devices.append(f"a{slot}.get_device()")

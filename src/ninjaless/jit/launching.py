@@ -21,7 +21,9 @@ _DEFAULT_BLOCKS = {1: (256,), 2: (16, 16), 3: (8, 8, 4)}
 def sizes_of(extent: object) -> tuple[int, ...]:
     """One number or several, from Python, NumPy or torch. Nothing is checked yet."""
     sizes = plain(extent)
-    return tuple([plain(size) for size in sizes]) if isinstance(sizes, (tuple, list)) else (sizes,)
+    if not isinstance(sizes, (tuple, list)):
+        return (sizes,)
+    return tuple([size if type(size) is int else plain(size) for size in sizes])
 
 
 def three(extent: object) -> tuple[int, ...]:

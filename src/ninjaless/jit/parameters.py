@@ -77,6 +77,8 @@ class Scalar(Leaf):
         self.dtype, self.alignment = dtype, dtype.itemsize
         self.format = _FORMATS.get(dtype, f"{dtype.itemsize}s")
         self.schema = "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "SymInt"
+        limits = torch.finfo(dtype) if dtype.is_floating_point else None if dtype == torch.bool else torch.iinfo(dtype)
+        self._range = (limits.min, limits.max) if limits else (0, 1)
 
     def flatten(self, name: str, value: object) -> list[object]:
         if isinstance(value, Tensor):
@@ -86,19 +88,12 @@ class Scalar(Leaf):
         return [plain(value)]
 
     def pack(self, name: str, value: object) -> Sequence[object]:
-        wanted = str(self.dtype).removeprefix("torch.")
+        wanted, (lowest, highest) = str(self.dtype).removeprefix("torch."), self._range
         if not isinstance(value, Real if self.dtype.is_floating_point else Integral):
             remedy = f"give a Python {self.schema.replace('SymInt', 'int')}"
             raise ArgumentError(f"{name} is {_described(value)}, but the kernel takes {wanted}; {remedy}")
         number: Any = value
-        if self.dtype.is_floating_point:
-            highest = torch.finfo(self.dtype).max
-            fits, lowest = not highest < abs(number) < float("inf"), -highest
-        else:
-            lowest, highest = (
-                (0, 1) if self.dtype == torch.bool else (torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max)
-            )
-            fits = lowest <= number <= highest
+        fits = not highest < abs(number) < float("inf") if self.dtype.is_floating_point else lowest <= number <= highest
         if not fits:
             raise ArgumentError(f"{name} is {value}, outside {wanted}'s range of {lowest} to {highest}; widen its type")
         if self.dtype in _FORMATS:
@@ -139,7 +134,7 @@ def address_of(name: str, tensor: Tensor, alignment: int) -> int:
         raise ArgumentError(f"{name} is a ZeroTensor, which has no memory; use .clone()")
     try:
         address = tensor.data_ptr()
-        has_memory = tensor.untyped_storage().data_ptr() or not tensor.numel() or tensor.is_meta
+        has_memory = address > tensor.storage_offset() * tensor.itemsize or not tensor.numel() or tensor.is_meta
     except RuntimeError:
         has_memory = False
     if not has_memory:
@@ -265,7 +260,7 @@ class Aggregate(Kind):
         return [leaf for member, kind in self.members for leaf in kind.leaves(name + member)]
 
     def flatten(self, name: str, value: object) -> list[object]:
-        items = plain(value) if getattr(value, "shape", ())[:1] == (len(self.members),) else value
+        items = plain(value) if getattr(value, "shape", ())[:1] == (len(self.members),) else value  # an array
         if not isinstance(items, tuple | list) or len(items) != len(self.members):
             raise ArgumentError(f"{name} is {_described(value)}; give a sequence of {len(self.members)}")
         pairs = zip(self.members, items, strict=True)

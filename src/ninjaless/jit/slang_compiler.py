@@ -63,6 +63,8 @@ def find_library(compiler: PathLike | None) -> Path:
 def translate(path: Path, flags: Sequence[str], library: Path, target: str = "cuda") -> Translation:
     """An entry of the cache is good while every path that the compiler tried holds what it did."""
     arguments = [str(path), "-target", target, *_FLAGS, *flags]
+    if target == "torch-binding":  # so modules that differ only in their kernels have the same host code
+        arguments += ["-line-directive-mode", "none"]
     tools = [caching.stamp(each) for each in (library, *sorted(library.parent.glob("*slang-glsl-module*.[sd]*")))]
 
     def is_current(stored: bytes) -> bool:

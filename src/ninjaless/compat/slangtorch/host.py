@@ -29,8 +29,7 @@ from ninjaless.jit.parameters import address_of
 from ninjaless.jit.slang_module import SlangModule
 
 _HEADER = Path(__file__).with_name("host.h")
-# Without line numbers, modules that differ only in their kernels have the same host code, and share a build.
-_DROPPED = re.compile(r"^[ \t]*(#include <ATen/cuda/.*|#line .*)?\r?\n", re.MULTILINE)
+_CUDA_HEADERS = re.compile(r"^#include <ATen/cuda/.*", re.MULTILINE)
 _kernel_of: contextvars.ContextVar[Callable[[str], Kernel]] = contextvars.ContextVar("kernel_of")
 
 
@@ -38,7 +37,7 @@ def functions(module: SlangModule) -> dict[str, Callable[..., object]]:
     if not module._host_functions:
         return {}
     try:
-        code = _HEADER.read_text("utf-8") + _DROPPED.sub("", module._translate("torch-binding")["code"])
+        code = _HEADER.read_text("utf-8") + _CUDA_HEADERS.sub("", module._translate("torch-binding")["code"])
     except CompileError as error:  # the kernels still work
         return {name: functools.partial(_raise, str(error)) for name in module._host_functions}
     home, *folders = module._compiler.sources.folders
