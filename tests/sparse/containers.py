@@ -65,7 +65,7 @@ class Checkpointed(nn.Sequential):
 class WithSpare(nn.Sequential):
     def __init__(self, *blocks):
         super().__init__(*blocks)
-        self.spare = nn.Parameter(torch.ones(1))
+        self.spare = nn.Parameter(torch.ones(1, device=next(self.parameters()).device))
 
 
 def loss(x):
