@@ -120,9 +120,9 @@ def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, L
         if isinstance(kind, Pointer) and kind.dtypes and kind.element_size == kind.dtypes[0].itemsize:
             scope[f"type{slot}"] = kind.dtypes[0]
             tests.append(f"type(a{slot}) is Tensor and a{slot}.dtype is type{slot} and a{slot}.is_contiguous()")
-            # A low address may be a mere offset, into memory that the tensor does not have.
-            tests.append(f"(p{slot} := a{slot}.data_ptr()) > {2**32} and not p{slot} % {kind.element_alignment}")
-            tests.append(f"not a{slot}.is_neg()")
+            # With no memory behind a tensor, its address is no more than its offset.
+            tests.append(f"(p{slot} := a{slot}.data_ptr()) > a{slot}.storage_offset() * {kind.element_size}")
+            tests.append(f"not p{slot} % {kind.element_alignment} and not a{slot}.is_neg()")
             values.append(f"p{slot}")
             devices.append(f"a{slot}.get_device()")
         elif isinstance(kind, Scalar) and not kind.format.endswith("s"):
