@@ -1,29 +1,51 @@
 """Checking a kernel for a GPU that is not there."""
 
+import os
 import re
 
-from ninjaless.runtime.device import KNOWN_GPUS
-from ninjaless.runtime.launcher import check_layout
-from ninjaless.runtime.plans import rehearse
-from ninjaless.runtime.triton_compiler import compile_kernel, to_cubin
+import pytest
+import torch
+
+import ninjaless
+from ninjaless.runtime.device import KNOWN_GPUS, rehearse
+from ninjaless.runtime.nvidia.binding import Packed
+from ninjaless.runtime.nvidia.launcher import check_layout
+
+# sm_80, 86, 89 and 120 have the same tensor-core instructions, so the one with the least shared memory stands for them.
+# `make test-archs` and `make test-gpu` compile for all.
+EVERY_ARCH = bool(os.environ.get("NINJALESS_TEST_EVERY_ARCH"))
+ARCHS = tuple(KNOWN_GPUS) if EVERY_ARCH else (89, 90, 100)
+each_arch = pytest.mark.parametrize("arch", ARCHS)
 
 
-def planned_launches(arch, function, *arguments):
-    with rehearse(KNOWN_GPUS[arch]) as launches:
+def planned_launches(arch, function, *arguments, path=None):
+    with ninjaless.force_path(path), rehearse(KNOWN_GPUS[arch]) as launches:
         function(*arguments)
     return launches
 
 
-def assert_loadable_on(arch, launch, cubin=None):
-    cubin = cubin or launch.compile(arch)
-    assert cubin.shared_memory <= KNOWN_GPUS[arch].shared_memory
-    check_layout(cubin.image, cubin.symbol, launch.parameters(cubin))
+def training_launches(arch, function, *inputs, path=None):
+    """Of the forward pass, and of the backward pass for every input."""
+
+    def step():
+        results = function(*[each.requires_grad_() for each in inputs])
+        torch.autograd.backward(results, results, inputs=inputs)
+
+    return planned_launches(arch, step, path=path)
+
+
+def loadable_cubin(arch, launch):
+    """Raises if the card could not run it, or would misread its arguments."""
+    cubin = (packed := Packed(launch)).cubin(KNOWN_GPUS[arch])
+    check_layout(cubin.image, cubin.symbol, packed.parameters(cubin))
+    return cubin
 
 
 def assert_fit_for(arch, launch, tensor_cores=True):
     """Returns the kernel's PTX."""
-    compiled = compile_kernel(launch.kernel, launch.arguments, launch.options, arch)
-    assert_loadable_on(arch, launch, to_cubin(compiled))
-    ptx = compiled.asm["ptx"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ninjaless.runtime.nvidia.binding._cubins", {})
+        patch.setattr("ninjaless.runtime.device.AS_ARCH", str(arch))  # so that the cubin keeps its PTX
+        ptx = loadable_cubin(arch, launch).ptx
     assert bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)) == tensor_cores
     return ptx

@@ -60,6 +60,30 @@ def comparisons_are_boolean(request, monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
 
 
+@pytest.fixture(autouse=True)
+def quick_interpreter(request, monkeypatch):
+    """The interpreter patches all of Triton's language at every call of a helper, which is nine tenths of its time."""
+    if not request.node.get_closest_marker("interpreted"):
+        return
+    from triton.runtime import interpreter
+
+    stock_launch, stock_call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
+    called = set()
+
+    def launch(*arguments, **named):
+        called.clear()  # the last launch has undone its patches
+        return stock_launch(*arguments, **named)
+
+    def call(function, *arguments, **named):
+        if function.fn.__module__ in called:
+            return function.rewrite()(*arguments, **named)
+        called.add(function.fn.__module__)
+        return stock_call(function, *arguments, **named)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
@@ -75,7 +99,7 @@ def hopper():
 
 @pytest.fixture
 def needs_nvrtc():
-    from ninjaless.runtime import nvrtc
+    from ninjaless.runtime.nvidia import nvrtc
 
     try:
         nvrtc.toolkit()

@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from ninjaless.attention.geometry import Axis
+from ninjaless.attention.patterns.neighborhood import Axis
 
 SIDE, CELL, GAP, CAPTION = 12, 13, 22, 24
 COLORS = {"query": "#d1495b", "sharer": "#edae49", "key": "#4a90b8", "hidden": "#e8e8e8"}

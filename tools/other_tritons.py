@@ -7,29 +7,46 @@ python -m tools.other_tritons run cubins                       # on the GPU
 
 import hashlib
 import importlib
+import io
 import pickle
 import sys
 from pathlib import Path
 
 import triton
 
-from ninjaless.runtime import device, triton_compiler
-from ninjaless.runtime.cubin import Cubin
+from ninjaless.runtime import device
+from ninjaless.runtime.nvidia import triton_compiler
+from ninjaless.runtime.nvidia.cubin import Cubin
 from tests.safety import every_kernel
 
 own_cubin_for = triton_compiler.cubin_for
 
 
-def name_of(kernel, *rest):
-    return f"{kernel.__name__}-{hashlib.sha256(repr((kernel.__module__, rest)).encode()).hexdigest()[:12]}"
+class Pickler(pickle.Pickler):
+    """A Triton function travels by its name."""
+
+    def persistent_id(self, each):
+        return f"{each.__module__} {each.__name__}" if isinstance(each, triton.JITFunction) else None
+
+
+class Unpickler(pickle.Unpickler):
+    def persistent_load(self, names):
+        module, name = names.split()
+        return getattr(importlib.import_module(module), name)
+
+
+def name_of(launch, arch):
+    described = launch.kernel.__module__, launch.arguments, launch.options, arch
+    return f"{launch.kernel.__name__}-{hashlib.sha256(repr(described).encode()).hexdigest()[:12]}"
 
 
 def record(file):
     launches = {}
 
-    def recording(kernel, *rest):
-        launches[name_of(kernel, *rest)] = kernel.__module__, kernel.__name__, pickle.dumps(rest)
-        return own_cubin_for(kernel, *rest)
+    def recording(launch, arch, keep_ptx):
+        Pickler(stored := io.BytesIO()).dump((launch, arch))
+        launches[name_of(launch, arch)] = launch.kernel.__module__, stored.getvalue()
+        return own_cubin_for(launch, arch)
 
     triton_compiler.cubin_for = recording
     every_kernel.run()
@@ -38,20 +55,19 @@ def record(file):
 
 def compile_all(file, folder):
     folder.mkdir(exist_ok=True)
-    for name, (module, kernel, rest) in pickle.loads(file.read_bytes()).items():
+    for name, (module, stored) in pickle.loads(file.read_bytes()).items():
         if "hopper" not in module or device.triton_release() >= device.OLDEST_GLUON:
-            cubin = own_cubin_for(getattr(importlib.import_module(module), kernel), *pickle.loads(rest))
-            (folder / name).write_bytes(cubin.to_bytes())
+            (folder / name).write_bytes(own_cubin_for(*Unpickler(io.BytesIO(stored)).load()).to_bytes())
     print(f"Triton {triton.__version__} compiled {len(list(folder.iterdir()))} kernels")
 
 
 def run(folder):
     unused = {path.name for path in folder.iterdir()}
 
-    def substituting(kernel, *rest):
-        path = folder / name_of(kernel, *rest)
-        if "hopper" in kernel.__module__ and not path.exists():
-            return own_cubin_for(kernel, *rest)
+    def substituting(launch, arch, keep_ptx):
+        path = folder / name_of(launch, arch)
+        if "hopper" in launch.kernel.__module__ and not path.exists():
+            return own_cubin_for(launch, arch)
         unused.discard(path.name)
         return Cubin.from_bytes(path.read_bytes())
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ninjaless.attention import from_tile_order, neighborhood_attention, sliding_tile_attention, to_tile_order
-from ninjaless.attention.geometry import Axis
-from ninjaless.attention.tiling import one_box_suffices
+from ninjaless.attention.patterns.neighborhood import Axis
+from ninjaless.runtime.plans import divisor
 from tests.attention import reference
 
 
@@ -37,7 +37,7 @@ def test_one_box_is_trusted_only_where_it_covers_every_block():
             longer = axis._replace(length=length)
             blocks = [(first, min(first + own, length) - 1) for first in range(0, length, own)]
             widest = max(longer.queries_seeing(b, length)[1] - longer.queries_seeing(a, length)[0] for a, b in blocks)
-            assert not one_box_suffices(longer, own, widest - 1, inverse=True)
+            assert not longer.one_box_suffices(own, widest - 1, inverse=True)
 
 
 def test_reach_bounds_what_a_block_sees():
@@ -68,9 +68,6 @@ def test_sliding_tiles_are_strided_neighborhoods():
 
 
 def test_reciprocals_divide_exactly():
-    pytest.importorskip("triton")
-    from ninjaless.attention.walks import divisor
-
     rng = random.Random(0)
     for value in [*range(1, 200), 2**30, 2**31 - 1, *(rng.randrange(1, 2**31) for _ in range(200))]:
         _, reciprocal, shift = divisor(value)

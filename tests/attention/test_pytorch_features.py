@@ -6,9 +6,11 @@ import io
 import pytest
 import torch
 
-from ninjaless.attention import neighborhood_attention, nn, ops, sliding_tile_attention, unfused
+from ninjaless.attention import neighborhood_attention, nn, sliding_tile_attention
 from tests.attention import reference
 from tests.attention.problems import unfused_attention
+
+OPS = torch.ops.ninjaless
 
 
 def leaves(*shapes, **options):
@@ -22,16 +24,16 @@ def op_samples(device):
     new = functools.partial(leaves, device=device)
     return {
         "neighborhood": (
-            ops.NEIGHBORHOOD.forward,
+            OPS.neighborhood_attention.default,
             *new(rows, rows, rows, (2, 5, 5), more, more),
             0.3,
             [3, 3],
             [2, 1],
             *window[1:],
         ),
-        "tiles": (ops.SLIDING_TILE.forward, *new(video, video, video), None, None, None, 0.3, *tiles),
-        "scores": (unfused.SCORES, *new(first, first, (2, 5, 5)), 0.0, *window),
-        "sums": (unfused.SUMS, *new((2, 2, 6, 7, 9), first), True, *window),
+        "tiles": (OPS.sliding_tile_attention.default, *new(video, video, video), None, None, None, 0.3, *tiles),
+        "scores": (OPS.neighborhood_scores.default, *new(first, first, (2, 5, 5)), 0.0, *window),
+        "sums": (OPS.neighborhood_sums.default, *new((2, 2, 6, 7, 9), first), True, *window),
     }
 
 

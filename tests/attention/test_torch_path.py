@@ -2,9 +2,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ninjaless.attention import neighborhood_attention, patches, sliding_tile_attention, torch_path
-from ninjaless.attention.geometry import Axis, Neighborhood
-from ninjaless.attention.problem import Inputs
+from ninjaless.attention import neighborhood_attention, sliding_tile_attention
+from ninjaless.attention.backends import pytorch
+from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.patterns.chunks import Budget
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from tests.attention.golden import golden_cases
 from tests.attention.problems import KINDS
 from tests.processes import run_python
@@ -18,8 +20,8 @@ def test_matches_the_dense_reference(kind, seed):
 
 @pytest.mark.parametrize("seed", range(9))
 @pytest.mark.parametrize("kind", KINDS)
-def test_matches_with_one_block_in_each_patch(kind, seed, monkeypatch):
-    monkeypatch.setattr(patches.Budget, "blocks", lambda *_: 1)
+def test_matches_with_one_block_in_each_chunk(kind, seed, monkeypatch):
+    monkeypatch.setattr(Budget, "blocks", lambda *_: 1)
     kind(seed, torch.float64).check()
 
 
@@ -53,7 +55,7 @@ def test_work_grows_linearly_with_tokens():
     def operations(side):
         q = torch.empty(1, side, side, 2, 32, device="meta")
         with FlopCounterMode(display=False) as counter:
-            torch_path.forward(Neighborhood((Axis(side, 7),) * 2), Inputs(q, q, q), 1.0)
+            pytorch.forward(Neighborhood((Axis(side, 7),) * 2), Buffers(q, q, q), 1.0)
         return counter.get_total_flops()
 
     assert operations(512) == 16 * operations(128) > 0

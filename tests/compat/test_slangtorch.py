@@ -11,7 +11,7 @@ from ninjaless import jit
 from ninjaless.compat.slangtorch import importing
 from ninjaless.jit import slang_compiler
 from ninjaless.jit.kernel import Kernel
-from ninjaless.runtime.cubin import Shape
+from ninjaless.runtime.nvidia.cubin import Shape
 from tests.jit.test_slang import KERNELS
 from tests.processes import run_python
 

@@ -1,6 +1,6 @@
 import struct
 
-from ninjaless.runtime.cubin import parameter_table
+from ninjaless.runtime.nvidia.cubin import parameter_table
 
 ARCHES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 

@@ -8,7 +8,7 @@ import torch
 
 from ninjaless import jit
 from ninjaless.jit import kernel as kernels
-from ninjaless.runtime.cubin import Shape
+from ninjaless.runtime.nvidia.cubin import Shape
 from tests.jit.test_slang import KERNELS
 from tests.processes import run_python
 

@@ -8,7 +8,8 @@ import pytest
 import ninjaless
 from ninjaless import jit
 from ninjaless.jit import caching, slang_compiler
-from ninjaless.runtime import cache, nvrtc
+from ninjaless.runtime import cache
+from ninjaless.runtime.nvidia import nvrtc
 from tests.processes import output_of, start_python
 
 LANGUAGES = {
@@ -140,9 +141,7 @@ def test_eight_processes_at_once(project):
 
 
 def test_a_killed_compile_holds_up_nothing(project):
-    stall = (
-        "import time, ninjaless.runtime.nvrtc as n; n.compile_source = lambda *_: print(flush=True) or time.sleep(99)"
-    )
+    stall = "import time, ninjaless.runtime.nvidia.nvrtc as n; n.compile_source = lambda *_: print(flush=True) or time.sleep(99)"
     with project.start(stall) as process:
         process.stdout.readline()
         process.kill()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ninjaless import jit
-from ninjaless.runtime import nvrtc
+from ninjaless.runtime.nvidia import nvrtc
 from tests.jit.layouts import ARCHES, assert_layout_is_the_cubins
 from tests.processes import ROOT, run_python
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ninjaless
-from ninjaless.quant import tiling
+from ninjaless.quant.backends import portable
 from tests.quant.problems import Problem, check, check_float8, exact_weight, layer_of, random_problem
 
 pytestmark = pytest.mark.interpreted
@@ -13,7 +13,7 @@ DTYPES = (torch.float16, torch.float32)
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_layers(seed):
-    problem = random_problem(seed, (1, 19, 70, tiling.FUSED_ROWS + 1), DTYPES, channels=(1, 7, 32, 100))
+    problem = random_problem(seed, (1, 19, 70, portable.FUSED_ROWS + 1), DTYPES, channels=(1, 7, 32, 100))
     layer = layer_of(problem)
     assert ninjaless.which_path(layer, torch.zeros(problem.rows, problem.depth, dtype=problem.dtype)).path == "triton"
     assert torch.equal(layer.dequantized(), exact_weight(layer, problem.dtype))
@@ -33,5 +33,5 @@ def test_float8_activations(problem, monkeypatch):
         return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     monkeypatch.setattr(interpreter, "_convert_float", rounding_rightly)
-    monkeypatch.setattr(tiling, "OLDEST_FLOAT8_ARCH", 80)
+    monkeypatch.setattr(portable, "OLDEST_FLOAT8_ARCH", 80)
     check_float8(problem._replace(dtype=torch.float32))

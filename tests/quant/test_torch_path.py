@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from ninjaless import quant
-from ninjaless.quant import encoding, torch_path
+from ninjaless.quant import encoding
+from ninjaless.quant.backends import pytorch
 from ninjaless.quant.formats import FORMATS, group_size
 from tests.processes import run_python
 from tests.quant.problems import HALVES, Problem, check, check_float8, exact_weight, layer_of, random_problem
@@ -13,7 +14,7 @@ def test_random_layers_in_many_slices(seed, monkeypatch):
     problem = random_problem(seed, (1, 5, 40), (*HALVES, torch.float32))
     torch.manual_seed(seed)
     whole = layer_of(problem)
-    monkeypatch.setattr(torch_path, "_CPU_SLICE", 5000)
+    monkeypatch.setattr(pytorch, "_CPU_SLICE", 5000)
     torch.manual_seed(seed)
     sliced = layer_of(problem)
     assert all(torch.equal(a, b) for a, b in zip(whole.parameters(), sliced.parameters(), strict=True))
@@ -29,7 +30,7 @@ def test_float8_activations(format):
 def test_emulated_float8_is_torchs():
     x = torch.randn(50, 300) * torch.logspace(-6, 0, 300)
     scale = x.abs().amax(1, keepdim=True) / 448
-    assert torch.equal(torch_path._through_float8(x, scale * 448), (x / scale).to(torch.float8_e4m3fn).float() * scale)
+    assert torch.equal(pytorch._through_float8(x, scale * 448), (x / scale).to(torch.float8_e4m3fn).float() * scale)
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS.values() if format.bits == 8], ids=lambda f: f.name)
@@ -38,7 +39,7 @@ def test_every_byte_means_what_torch_says(format):
     expected = codes.view(format.dtype).float()
     for dtype in (*HALVES, torch.float32):
         assert torch.equal(
-            torch_path.code_values(codes, format, dtype).float()[~expected.isnan()], expected[~expected.isnan()]
+            pytorch.code_values(codes, format, dtype).float()[~expected.isnan()], expected[~expected.isnan()]
         )
 
 

@@ -51,7 +51,7 @@ def test_the_wheel_is_pure_and_whole_and_leaves_torch_alone(wheel):
     assert {name for name in names if ".dist-info/" not in name} == {
         path.relative_to(ROOT / "src").as_posix() for path in sources
     }
-    assert {path.suffix for path in sources} == {".py", ".cu", ".cuh", ".typed"}
+    assert {path.suffix for path in sources} == {".py", ".cu", ".cuh", ".h", ".typed"}
     assert any(name.endswith("/licenses/LICENSE") for name in names)
     always = [Requirement(line) for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
     assert [str(each) for each in always if "torch" in each.name or "triton" in each.name] == ["torch"]

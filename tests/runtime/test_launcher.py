@@ -9,10 +9,13 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from ninjaless.runtime.arguments import Constant, Integer, Pointer
-from ninjaless.runtime.cubin import parameter_sizes
-from ninjaless.runtime.launcher import _Frame, check_layout
-from ninjaless.runtime.plans import Launch, Planned
+from ninjaless.runtime.arguments import Constant, Integer, Launch
+from ninjaless.runtime.device import KNOWN_GPUS
+from ninjaless.runtime.nvidia import triton_compiler
+from ninjaless.runtime.nvidia.binding import Packed
+from ninjaless.runtime.nvidia.cubin import parameter_sizes
+from ninjaless.runtime.nvidia.launcher import _Frame, check_layout
+from ninjaless.runtime.plans import Planned
 from tests.compiling import planned_launches
 from tests.processes import run_python
 
@@ -27,21 +30,57 @@ def _affine(source, target, count, factor, offset, block: tl.constexpr):
 def affine(gpu, operands, factor, offset, block=128):
     source, target = operands
     (count,) = source.shape
-    arguments = Pointer(source), Pointer(target), count, factor, Integer(offset, wide=True), Constant(block)
+    arguments = source.pointer(), target.pointer(), count, factor, Integer(offset, wide=True), Constant(block)
     return Launch(_affine, triton.cdiv(count, block), arguments, {"num_warps": 4})
 
 
+def planned():
+    return planned_launches(80, affine, (torch.empty(9), torch.empty(9)), 2.0, 3)[0]
+
+
 def compiled():
-    (launch,) = planned_launches(80, affine, (torch.empty(9), torch.empty(9)), 2.0, 3)
-    return launch, launch.compile(80)
+    return Packed(planned()).cubin(KNOWN_GPUS[80])
 
 
 def test_the_packed_layout_is_the_cubins_own():
-    launch, cubin = compiled()
+    parameters = Packed(planned()).parameters(cubin := compiled())
     assert parameter_sizes(cubin.image, cubin.symbol)[:5] == [8, 8, 4, 4, 8]
-    check_layout(cubin.image, cubin.symbol, launch.parameters(cubin))
+    check_layout(cubin.image, cubin.symbol, parameters)
     with pytest.raises(RuntimeError, match=r"takes parameters of \[8, 8, 4, 4, 8.*packs \[8, 8, 8, 4, 8"):
-        check_layout(cubin.image, cubin.symbol, ["Q", "Q", "q", *launch.parameters(cubin)[3:]])
+        check_layout(cubin.image, cubin.symbol, ["Q", "Q", "q", *parameters[3:]])
+
+
+@pytest.mark.parametrize(
+    ("excess", "message"),
+    [
+        ({"shared_memory": 200_000}, "needs 200000 bytes of shared memory and sm_80 has 166912"),
+        ({"tensor_memory": 513}, "needs 513 columns of tensor memory"),
+        ({"threads": 2048}, "needs 2048 threads"),
+    ],
+)
+def test_a_cubin_that_the_card_cannot_hold_is_refused(excess, message, monkeypatch):
+    too_large = compiled()._replace(**excess)
+    monkeypatch.setattr("ninjaless.runtime.nvidia.binding._cubins", {})
+    monkeypatch.setattr(triton_compiler, "cubin_for", lambda *_, **__: too_large)
+    with pytest.raises(RuntimeError, match=message):
+        compiled()
+
+
+def test_the_cache_tells_compilers_apart(monkeypatch, tmp_path):
+    builds, honest = [], triton_compiler.compile_kernel(planned(), 80)
+    monkeypatch.setattr(triton_compiler, "compile_kernel", lambda *_: builds.append(1) or honest)
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path))
+    changes = [
+        lambda: None,
+        lambda: monkeypatch.setenv("DISABLE_PTXAS_OPT", "1"),
+        lambda: monkeypatch.setenv("TRITON_PTXAS_PATH", str(tmp_path / "ptxas")),
+        lambda: (tmp_path / "ptxas").write_text("another release"),
+        lambda: monkeypatch.setattr("ninjaless.__version__", "99"),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        assert triton_compiler.cubin_for(planned(), 80) == triton_compiler.cubin_for(planned(), 80)
+        assert len(builds) == count
 
 
 def test_varying_parameters_adjoin_after_the_config():
@@ -53,11 +92,11 @@ def test_varying_parameters_adjoin_after_the_config():
 
 def test_compiles_with_no_tools_and_only_once(tmp_path):
     code = """
-        from ninjaless.runtime import triton_compiler
+        from ninjaless.runtime.nvidia import triton_compiler
         compile, calls = triton_compiler.compile_kernel, []
         triton_compiler.compile_kernel = lambda *arguments: calls.append(1) or compile(*arguments)
         from tests.runtime.test_launcher import compiled
-        print(compiled()[1].image[1:4].decode(), len(calls))
+        print(compiled().image[1:4].decode(), len(calls))
     """
     settings = {"PATH": "", "CC": None, "NINJALESS_CACHE": tmp_path / "ours", "TRITON_CACHE_DIR": tmp_path / "triton"}
     assert [run_python(code, **settings) for _ in range(2)] == ["ELF 1", "ELF 0"]

@@ -1,4 +1,5 @@
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,14 +7,20 @@ import torch
 import ninjaless
 from ninjaless.attention import neighborhood_attention
 from ninjaless.runtime import device
-from ninjaless.runtime.paths import choose_path
-from tests.processes import run_python, start_python
+from tests.processes import run_python
 
 X = torch.zeros(1, 8, 1, 4)
 
 
+def choose(where="cuda", **obstacles):
+    found = (obstacles | {"torch": None}).items()
+    return device.choose(
+        [SimpleNamespace(path=path, obstacle=lambda why=why: why) for path, why in found], torch.device(where)
+    )
+
+
 def route(**obstacles):
-    return ninjaless.which_path(choose_path, obstacles, on_gpu=True)
+    return ninjaless.which_path(choose, **obstacles)
 
 
 def test_takes_the_fastest_open_path_and_says_why_no_faster():
@@ -34,11 +41,12 @@ def test_a_forced_path_is_taken_or_refused():
     assert route(hopper=None, triton=None).path == "hopper"
 
 
-def test_an_unknown_path_is_refused():
+def test_an_unknown_path_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="path is 'fastest'; use one of"), ninjaless.force_path("fastest"):
         pass
-    code = "from ninjaless.runtime.paths import choose_path; choose_path({}, on_gpu=False)"
-    assert "NINJALESS_PATH is 'fast'" in start_python(code, NINJALESS_PATH="fast").communicate()[1]
+    monkeypatch.setattr("ninjaless.runtime.paths.override", "fast")
+    with pytest.raises(ValueError, match="NINJALESS_PATH is 'fast'"):
+        neighborhood_attention(X, X, X, 3)
 
 
 def test_which_path_needs_an_op():
@@ -49,10 +57,10 @@ def test_which_path_needs_an_op():
 def test_a_gpu_on_the_torch_path_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for on_gpu in (False, True, True):
-            choose_path({"triton": "a reason; its remedy"}, on_gpu=on_gpu)
+        for where in ("cpu", "cuda", "cuda"):
+            choose(where, triton="a reason; its remedy")
         with ninjaless.force_path("torch"):
-            choose_path({"triton": None}, on_gpu=True)
+            choose(triton=None)
     assert [str(w.message) for w in caught] == ["ninjaless is using its slower PyTorch path: a reason; its remedy."]
 
 

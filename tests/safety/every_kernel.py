@@ -6,7 +6,7 @@ import torch
 
 import ninjaless
 from ninjaless import sparse
-from ninjaless.runtime.device import hopper_obstacle
+from ninjaless.runtime.device import gpu_of, hopper_obstacle
 from tests.attention import problems as attention
 from tests.quant import problems as quant
 from tests.sparse import problems as voxels
@@ -34,7 +34,8 @@ def _attention(has_hopper):
     yield "triton", neighborhood(tensors((9, 11), 24, bias=(2, 5, 9), **additional(24)), window((3, 5), (2, 1))).check
     yield "triton", sliding_tiles(40).check
     yield "triton", attention.unfused_problem(1, torch.float16, "cuda", tokens=100).check
-    yield "cuda", lambda: neighborhood(tensors((21, 37), 32, bias=(2, 13, 13)), window((7, 7), (1, 2))).check(False)
+    dim = 32 if has_hopper else 16  # what a card with little shared memory takes
+    yield "cuda", lambda: neighborhood(tensors((21, 37), dim, bias=(2, 13, 13)), window((7, 7), (1, 2))).check(False)
     if has_hopper:
         yield "hopper", neighborhood(tensors((19, 21), 64, **additional(64)), window((9, 13))).check
         yield "hopper", sliding_tiles(128).check
@@ -47,7 +48,7 @@ def _quant(has_hopper):
     yield "cuda", checking("int4", 3, 100, 1120)
     yield "triton", checking("int4", 37, 100, 1120)
     yield "triton", checking("float8_e5m2", 300, 7, 131, torch.float32)
-    if torch.cuda.get_device_capability() >= (8, 9):
+    if gpu_of(torch.device("cuda", 0)).arch >= 89:
         yield "triton", checking("int8", 131, 100, 131, check=quant.check_float8)
     if has_hopper:
         yield "hopper", checking("int4", 70, 88, 2400)
@@ -73,7 +74,7 @@ KERNELS = {
     ),
     "quant": "decode hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul",
     "sparse": (
-        "insert look_up arrange number_readers numbered_cells gather_matmul scatter_matmul multiply_runs add_runs"
+        "insert look_up arrange number_readers numbered_cells gather_matmul scatter_matmul multiply_splits sum_splits"
     ),
 }
 

@@ -10,7 +10,8 @@ import torch
 
 from ninjaless import quant
 from ninjaless.quant import encoding, models
-from ninjaless.runtime import cache, nvrtc
+from ninjaless.runtime import cache
+from ninjaless.runtime.nvidia import nvrtc
 from tests.processes import run_python, start_python
 from tests.quant.problems import Problem, assert_right, layer_of
 from tests.quant.test_checkpoints import bits, network
@@ -21,7 +22,7 @@ DIGEST = """
 import hashlib
 from tests.runtime.test_launcher import compiled
 def digest():
-    return hashlib.sha256(compiled()[1].image).hexdigest()
+    return hashlib.sha256(compiled().image).hexdigest()
 """
 NO_HOME = """
 import os, sys
@@ -114,7 +115,7 @@ def test_a_child_forked_during_a_compile_compiles_too():
     pytest.importorskip("triton")
     code = f"""{DIGEST}
 import multiprocessing
-from ninjaless.runtime import triton_compiler
+from ninjaless.runtime.nvidia import triton_compiler
 with triton_compiler._compiling, multiprocessing.get_context("fork").Pool(1) as pool:
     theirs = pool.apply_async(digest).get(120)
 print(theirs == digest())
@@ -164,7 +165,7 @@ def test_ops_run_with_no_home():
 def test_ops_run_in_a_child_forked_after_import():
     code = f"""{LAYERS}
 import multiprocessing
-import ninjaless.attention, ninjaless.jit, ninjaless.sparse, ninjaless.runtime.launcher
+import ninjaless.attention, ninjaless.jit, ninjaless.sparse, ninjaless.runtime.nvidia.launcher
 with multiprocessing.get_context("fork").Pool(1) as pool:
     pool.apply_async(layers).get(300)
 layers()
@@ -185,10 +186,10 @@ def test_a_call_that_the_gpu_has_no_room_for_spoils_no_other():
 @pytest.mark.gpu
 @pytest.mark.parametrize("refusals", [1, 2])
 def test_a_driver_with_no_room_for_a_kernel(refusals, monkeypatch):
-    from ninjaless.runtime import driver
+    from ninjaless.runtime.nvidia import driver
 
-    answers, honest = [(driver.cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY,)] * refusals, driver._function
-    monkeypatch.setattr(driver, "_function", lambda *kernel: answers.pop() if answers else honest(*kernel))
+    answers, honest = [(driver.cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY,)] * refusals, driver.cuda.cuModuleLoadData
+    monkeypatch.setattr(driver.cuda, "cuModuleLoadData", lambda *kernel: answers.pop() if answers else honest(*kernel))
     layer = layer_of(Problem("int8", 0, 8, 7008 + 16 * refusals), "cuda")  # whose kernel no other test has loaded
     x = torch.randn(1, layer.in_features, dtype=torch.bfloat16, device="cuda")
     if refusals == 2:
@@ -200,10 +201,28 @@ def test_a_driver_with_no_room_for_a_kernel(refusals, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_cubin_that_the_driver_cannot_read(monkeypatch):
-    from ninjaless.runtime.plans import Launch
+    from ninjaless.runtime.nvidia.binding import Packed
 
-    honest, foreign = Launch.compile, 120 if torch.cuda.get_device_capability() < (12, 0) else 80
-    monkeypatch.setattr(Launch, "compile", lambda launch, _: honest(launch, foreign))
+    honest, foreign = Packed.cubin, 120 if torch.cuda.get_device_capability() < (12, 0) else 80
+    monkeypatch.setattr(Packed, "cubin", lambda packed, gpu: honest(packed, gpu._replace(arch=foreign)))
     layer = layer_of(Problem("int8", 0, 8, 7056), "cuda")
     with pytest.raises(RuntimeError, match=r"driver, which is for CUDA 1\d\.\d.*update it.*\n.*NINJALESS_PATH=torch"):
         layer(torch.ones(1, 7056, dtype=torch.bfloat16, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_an_earlier_fault_is_not_blamed_on_our_kernel():
+    code = """
+        import torch
+        from tests.quant.problems import Problem, layer_of
+        layer = layer_of(Problem("int4", 0, 64, 256), "cuda")
+        x = torch.ones(9, 256, dtype=torch.bfloat16, device="cuda")
+        layer(x[:1])
+        x[torch.tensor([99], device="cuda")]
+        for call in (torch.cuda.synchronize, lambda: layer(x[:1]), lambda: layer(x)):
+            try:
+                call()
+            except RuntimeError as error:
+                print(str(error).startswith("An earlier kernel"), "ninjaless" in str(error))
+    """
+    assert run_python(code).splitlines()[-2:] == ["True False"] * 2

@@ -36,7 +36,7 @@ def test_every_kernel_is_clean(tool, family):
 @pytest.mark.usefixtures("hopper")
 def test_those_problems_reach_every_kernel(family):
     code = f"""
-        from ninjaless.runtime import driver
+        from ninjaless.runtime.nvidia import driver
         from tests.safety import every_kernel
         load, symbols = driver.load, set()
         driver.load = lambda image, symbol, index: symbols.add(symbol) or load(image, symbol, index)

@@ -28,7 +28,7 @@ def results(model, x):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_equal_to_dense_convolution(seed, monkeypatch):
-    monkeypatch.setattr("ninjaless.sparse.sorted_table._QUERIES_AT_ONCE", 5000)
+    monkeypatch.setattr("ninjaless.sparse.maps.sorted_index._QUERIES_AT_ONCE", 5000)
     Problem.random(seed).check((torch.float64, torch.float64, torch.float32, torch.float16, torch.bfloat16)[seed % 5])
 
 

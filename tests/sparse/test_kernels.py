@@ -9,13 +9,12 @@ pytest.importorskip("triton")
 
 import ninjaless
 from ninjaless import sparse
-from ninjaless.runtime.device import KNOWN_GPUS
-from ninjaless.sparse import kernel_path
+from ninjaless.sparse.backends.portable import PORTABLE
 from ninjaless.sparse.geometry import stencil_of
-from ninjaless.sparse.hash_table import HashTable
-from ninjaless.sparse.maps import Sites
-from ninjaless.sparse.tables import Pairs, Table
-from tests.compiling import assert_fit_for, planned_launches
+from ninjaless.sparse.maps.hash_index import HashIndex
+from ninjaless.sparse.maps.sites import Sites
+from ninjaless.sparse.maps.tables import Pairs, Table
+from tests.compiling import assert_fit_for, each_arch, planned_launches
 from tests.sparse.problems import Problem, line, random_coordinates, summing
 from tests.sparse.test_convolution import cloud, network, results
 
@@ -39,8 +38,8 @@ def test_tables_are_those_of_the_pytorch_path(kernel, stride, where):
         for _ in range(2)
     )
     stencil = stencil_of(kernel, stride, (1, 1, 0))
-    for divides in (False, True):
-        ours, expected = on_both_paths(lambda divides=divides: Sites(first).index.table_for(second, stencil, divides))
+    for reverse in (False, True):
+        ours, expected = on_both_paths(lambda reverse=reverse: Sites(first).index.table_for(second, stencil, reverse))
         torch.testing.assert_close(ours, expected)
 
 
@@ -88,7 +87,7 @@ def test_windows_that_do_not_overlap_are_scattered(kind, kernel, stride, bias, w
     on_both_paths(lambda: Problem(kind, (side,) * 3, (40, 24), settings).check(torch.float16, where))
 
 
-@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@each_arch
 def test_every_kernel_compiles(arch, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "unique", lambda numbers: numbers)  # a meta tensor has nothing to sort
 
@@ -99,23 +98,23 @@ def test_every_kernel_compiles(arch, monkeypatch):
     pairs = Pairs(empty(5000), empty(5000), empty(28, dtype=torch.int64))
 
     def layers():
-        finder = HashTable(empty(999, 4))
-        for divides in (False, True):
-            stencil = stencil_of((3 - divides,) * 3, (1, 1, 1), (1, 1, 1))
-            found, _ = finder.look_up(empty(999, 4), stencil, divides)
+        finder = HashIndex(empty(999, 4))
+        for reverse in (False, True):
+            stencil = stencil_of((3 - reverse,) * 3, (1, 1, 1), (1, 1, 1))
+            found, _ = finder.look_up(empty(999, 4), stencil, reverse)
         finder.arranged(found, table.order)
         finder.readers(stencil, ((0, 0, 0, 0), (1, 9, 9, 9)))
         for depth, channels, dtype in [(256, 256, torch.bfloat16), (192, 96, torch.float16), (3, 200, torch.float32)]:
             x, weight = empty(999, depth, dtype=dtype), empty(27, depth, channels, dtype=dtype)
-            out = kernel_path.convolve(x, weight, weight[0, 0], table, False, False)
-            kernel_path.convolve(out, weight, None, table, True, True)
-            kernel_path.convolve(out, weight, weight[0, :, 0], table._replace(onto=empty(2000, 0)), True, False)
-            kernel_path.weight_gradient(x, out, pairs, torch.float32)
+            out = PORTABLE.convolve(x, weight, weight[0, 0], table, False, False)
+            PORTABLE.convolve(out, weight, None, table, True, True)
+            PORTABLE.convolve(out, weight, weight[0, :, 0], table._replace(onto=empty(2000, 0)), True, False)
+            PORTABLE.weight_gradient(x, out, pairs, torch.float32)
 
     launches = planned_launches(arch, layers)
     assert len(launches) == 21
     for launch in launches:
-        assert_fit_for(arch, launch, tensor_cores=launch.kernel.__name__.endswith(("matmul", "multiply_runs")))
+        assert_fit_for(arch, launch, tensor_cores=launch.kernel.__name__.endswith(("matmul", "multiply_splits")))
 
 
 @pytest.mark.gpu
@@ -131,7 +130,7 @@ def test_on_a_gpu(seed):
 def test_a_built_map_needs_no_sync_and_a_new_scan_no_kernel(monkeypatch):
     model, graph = network().cuda(), torch.cuda.CUDAGraph()
     results(model, cloud("cuda"))
-    monkeypatch.setattr("ninjaless.runtime.plans.Launch.compile", None)
+    monkeypatch.setattr("ninjaless.runtime.nvidia.binding.Packed.cubin", None)
     with torch.cuda.stream(torch.cuda.Stream()):
         results(model, x := cloud("cuda"))
     torch.cuda.synchronize()

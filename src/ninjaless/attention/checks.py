@@ -21,31 +21,31 @@ def plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, (Tensor, np.ndarray, np.generic)) else value
 
 
-def counts(name: str, value: Any, rank: int) -> list[int]:
+def counts(name: str, value: object, rank: int) -> tuple[int, ...]:
     """A positive int for each of `rank` axes, from one or from a sequence."""
     if type(value) is int and value > 0:
-        return [value] * rank
+        return (value,) * rank
     values = _per_axis(value, rank)
     if len(values) != rank or not all(
         isinstance(v, Integral) and not isinstance(v, bool) and int(v) > 0 for v in values
     ):
         raise ValueError(f"{name} is {value!r}; give a positive int, or {rank} of them: one per token axis")
-    return [int(v) for v in values]
+    return tuple([int(v) for v in values])
 
 
-def flags(name: str, value: Any, rank: int) -> list[bool]:
+def flags(name: str, value: object, rank: int) -> tuple[bool, ...]:
     values = _per_axis(value, rank)
     if len(values) != rank or not all(isinstance(v, bool) for v in values):
         raise ValueError(f"{name} is {value!r}; give a bool, or {rank} of them: one per token axis")
-    return values
+    return tuple(values)
 
 
-def _per_axis(value: Any, rank: int) -> list[Any]:
+def _per_axis(value: object, rank: int) -> list[Any]:
     value = plain(value)
     return list(value) if isinstance(value, Sequence) else [value] * rank
 
 
-def scale_or_default(scale: Any, head_dim: int) -> float:
+def scale_or_default(scale: object, head_dim: int) -> float:
     if scale is None:
         return float(int(head_dim) ** -0.5)
     if not isinstance(scale, Real) or not -math.inf < float(scale) < math.inf:
@@ -53,7 +53,7 @@ def scale_or_default(scale: Any, head_dim: int) -> float:
     return float(scale)
 
 
-def alike(**tensors: Any) -> None:
+def alike(**tensors: Tensor) -> None:
     """All are dense tensors with the first one's floating dtype and device."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
@@ -106,7 +106,15 @@ def window_fits(lengths: Sequence[int], kernel: Sequence[int], stride: Sequence[
             )
 
 
-def bias_table(name: str, bias: Any, q: Tensor, heads: int, kernel: Sequence[int]) -> None:
+def canvas_fits(name: str, length: int, canvas: Sequence[int]) -> None:
+    if length < math.prod(canvas):
+        raise ValueError(
+            f"{name} has {length} tokens but canvas {tuple(canvas)} holds {math.prod(canvas)}; "
+            "give every video token, then any text"
+        )
+
+
+def bias_table(name: str, bias: Tensor, q: Tensor, heads: int, kernel: Sequence[int]) -> None:
     alike(**{name: bias})
     if bias.device != q.device or bias.dtype not in (q.dtype, torch.float32):
         raise ValueError(

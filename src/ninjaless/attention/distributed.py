@@ -1,8 +1,8 @@
-"""Sequence-parallel attention, as video models use it.
+"""Sequence-parallel attention in the manner of DeepSpeed-Ulysses, as video models use it.
 
-Each rank holds a run of the tokens, in rank order. One all-to-all trades that for all tokens of some heads, and another
-trades the result back. Inputs that every rank holds whole (a bias, additional keys, text) get, on each rank, the part
-of their gradient that its heads produce: sum over ranks, as DDP and FSDP do for the weights behind them.
+Each rank holds a slice of the tokens, in rank order. One all-to-all trades that for all tokens of some heads, and
+another trades the result back. Inputs that every rank holds whole (a bias, additional keys, text) get, on each rank,
+the part of their gradient that its heads produce: sum over ranks, as DDP and FSDP do for the weights behind them.
 """
 
 from __future__ import annotations
@@ -108,8 +108,8 @@ class _Trade:
         """Tokens after the split ones go to every rank."""
         by_token = tensor.movedim(1, 0)
         if common := len(by_token) - sum(self._lengths):
-            *runs, tail = by_token.split([*self._lengths, common])
-            by_token = torch.cat([piece for run in runs for piece in (run, tail)])
+            *shares, tail = by_token.split([*self._lengths, common])
+            by_token = torch.cat([piece for share in shares for piece in (share, tail)])
         sent = [length + common for length in self._lengths]
         received = _AllToAll.apply(by_token, sent, [sent[self._rank]] * self._ranks, self._group)
         return received.unflatten(0, (self._ranks, -1)).movedim((0, 1), (-3, 1)).flatten(-3, -2).contiguous()

@@ -1,21 +1,20 @@
-"""Neighborhood attention and sliding tile attention."""
+"""The public attention functions: each checks its arguments, and makes of them its op's settings."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from ninjaless.attention import checks
-from ninjaless.attention.ops import NEIGHBORHOOD, SLIDING_TILE, FusedAttention
-from ninjaless.attention.routing import WIDEST_HEAD
-from ninjaless.attention.tile_order import DEFAULT_TILE, check_canvas_fits
-from ninjaless.runtime.ops import autocast, is_distributed
-from ninjaless.runtime.prepared import needs_no_dispatcher
+from ninjaless.attention.ops import Attention, Inputs
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
+from ninjaless.attention.patterns.sliding_tile import SlidingTiles
+from ninjaless.attention.tile_order import DEFAULT_TILE
+from ninjaless.runtime.ops import SymInt, autocast
 
 PerAxis = int | Sequence[int]
 
@@ -61,8 +60,11 @@ def neighborhood_attention(  # type: ignore[misc]
         A contiguous [batch, *token axes, heads, v's dim].
     """
     q, k, v, additional_keys, additional_values = autocast(q, k, v, additional_keys, additional_values)
-    tensors = q, k, v, bias, additional_keys, additional_values
-    out, lse = _attend(NEIGHBORHOOD, _check_neighborhood, tensors, (scale, kernel_size, stride, dilation, is_causal))
+    inputs = Inputs(q, k, v, bias, additional_keys, additional_values)
+    if isinstance(additional_keys, Tensor) and not additional_keys.numel():  # TMA takes no empty tensor
+        _checked_window(inputs, scale, kernel_size, stride, dilation, is_causal)
+        inputs = Inputs(q, k, v, bias, None, None)
+    out, lse = NEIGHBORHOOD(inputs, (scale, kernel_size, stride, dilation, is_causal), _checked_window)
     return (out, lse) if return_lse else out
 
 
@@ -91,52 +93,87 @@ def sliding_tile_attention(
     Returns:
         A contiguous [batch, heads, tokens, v's dim]. Rows after the video attend to all of the video and the text.
     """
-    tensors = *autocast(q, k, v), None, None, None
-    return _attend(SLIDING_TILE, _check_sliding_tiles, tensors, (scale, window, canvas, tile, text_length))[0]
+    q, k, v = autocast(q, k, v)
+    return SLIDING_TILE(Inputs(q, k, v, None, None, None), (scale, window, canvas, tile, text_length), _checked_tiles)[
+        0
+    ]
 
 
-def _check_neighborhood(
-    q: Tensor, k: Tensor, v: Tensor, bias: Any, more_keys: Any, more_values: Any, scale: Any, *window: Any
-) -> tuple[Any, ...]:
+class Window(NamedTuple):
+    scale: float
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    is_causal: tuple[int, ...]  # torch.jit.trace takes no list of bools
+
+    def pattern(self, query: Tensor, key: Tensor) -> Neighborhood:
+        per_axis = query.shape[1:-2], self.kernel_size, self.stride, self.dilation, map(bool, self.is_causal)
+        return Neighborhood(tuple(map(Axis, *per_axis)))
+
+    def of_heads(self, heads: slice) -> Window:
+        return self
+
+
+class Tiles(NamedTuple):
+    scale: float
+    windows: tuple[int, ...]  # one triple, or each head's in turn
+    canvas: tuple[int, ...]
+    tile: tuple[int, ...]
+    text_length: SymInt
+
+    def pattern(self, query: Tensor, key: Tensor) -> SlidingTiles:
+        windows = tuple(zip(self.windows[0::3], self.windows[1::3], self.windows[2::3], strict=True))
+        return SlidingTiles(self.canvas, self.tile, windows, self.text_length)  # type: ignore[arg-type]
+
+    def of_heads(self, heads: slice) -> Tiles:
+        return self if len(self.windows) == 3 else self._replace(windows=self.windows[3 * heads.start : 3 * heads.stop])
+
+
+NEIGHBORHOOD = Attention("neighborhood_attention", Inputs, Window)
+SLIDING_TILE = Attention("sliding_tile_attention", Inputs, Tiles, heads_first=True)
+
+
+def _checked_window(
+    inputs: Inputs, scale: object, kernel_size: object, stride: object, dilation: object, is_causal: object
+) -> Window:
+    q, k, v, bias, additional_keys, additional_values = inputs
     checks.alike(q=q, k=k, v=v)
     rank = q.dim() - 3
     if not 1 <= rank <= 3:
         raise ValueError(f"q has shape {list(q.shape)}; it must be [batch, *1 to 3 token axes, heads, dim]")
     checks.query_key_value(q, k, v, heads_axis=-2)
-    kernel = checks.counts("kernel_size", window[0], rank)
-    stride, dilation = checks.counts("stride", window[1], rank), checks.counts("dilation", window[2], rank)
+    kernel = checks.counts("kernel_size", kernel_size, rank)
+    stride, dilation = checks.counts("stride", stride, rank), checks.counts("dilation", dilation, rank)
     checks.window_fits(q.shape[1:-2], kernel, stride, dilation)
     if bias is not None:
         checks.bias_table("bias", bias, q, q.shape[-2], kernel)
-    if more_keys is not None or more_values is not None:
-        _check_additional(k, v, more_keys, more_values)
-        if more_keys.shape[1] == 0:
-            more_keys = more_values = None
-    scale, causal = checks.scale_or_default(scale, q.shape[-1]), checks.flags("is_causal", window[3], rank)
-    return q, k, v, bias, more_keys, more_values, scale, kernel, stride, dilation, causal
+    if additional_keys is not None or additional_values is not None:
+        _check_additional(k, v, additional_keys, additional_values)
+    causal = checks.flags("is_causal", is_causal, rank)
+    return Window(checks.scale_or_default(scale, q.shape[-1]), kernel, stride, dilation, causal)
 
 
-def _check_sliding_tiles(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Any, ...]:
-    scale, window, canvas, tile, text_length = others[3:]
+def _checked_tiles(
+    inputs: Inputs, scale: object, window: object, canvas: object, tile: object, text_length: object
+) -> Tiles:
+    q, k, v = inputs.query, inputs.key, inputs.value
     checks.alike(q=q, k=k, v=v)
     checks.shaped("q", q, ["batch", "heads", "tokens", "dim"], "with heads first")
     checks.query_key_value(q, k, v, heads_axis=1)
     canvas, tile = checks.counts("canvas", canvas, 3), checks.counts("tile", tile, 3)
-    check_canvas_fits("q", q.shape[2], canvas)
-    text_length = checks.plain(text_length)
-    is_count = isinstance(text_length, (Integral, torch.SymInt))
-    room = q.shape[2] - math.prod(canvas)
-    if not (is_count and 0 <= text_length <= room):
+    checks.canvas_fits("q", q.shape[2], canvas)
+    text, room = checks.plain(text_length), q.shape[2] - math.prod(canvas)
+    if not (isinstance(text, (int, torch.SymInt)) and 0 <= text <= room):
         raise ValueError(
             f"text_length is {text_length!r} but q has {room} tokens after the {math.prod(canvas)} of canvas "
-            f"{tuple(canvas)}; give an int from 0 to {room}"
+            f"{canvas}; give an int from 0 to {room}"
         )
-    tile = [min(side, length) for side, length in zip(tile, canvas, strict=True)]
-    windows = [min(extent, max(canvas)) for triple in windows_per_head(window, q.shape[1]) for extent in triple]
-    return q, k, v, None, None, None, checks.scale_or_default(scale, q.shape[-1]), windows, canvas, tile, text_length
+    tile = tuple([min(side, length) for side, length in zip(tile, canvas, strict=True)])
+    windows = tuple([min(extent, max(canvas)) for triple in windows_per_head(window, q.shape[1]) for extent in triple])
+    return Tiles(checks.scale_or_default(scale, q.shape[-1]), windows, canvas, tile, text)
 
 
-def windows_per_head(window: Any, heads: int) -> list[list[int]]:
+def windows_per_head(window: object, heads: int) -> list[tuple[int, ...]]:
     """One triple per head, or a single one if all heads share it."""
     window = checks.plain(window)
     if not isinstance(window, Sequence) or not window or not isinstance(window[0], Sequence):
@@ -147,46 +184,10 @@ def windows_per_head(window: Any, heads: int) -> list[list[int]]:
     return windows[:1] if all(triple == windows[0] for triple in windows) else windows
 
 
-def _check_additional(k: Tensor, v: Tensor, keys: Any, values: Any) -> None:
+def _check_additional(k: Tensor, v: Tensor, keys: Tensor | None, values: Tensor | None) -> None:
     if keys is None or values is None:
         missing = "additional_keys" if keys is None else "additional_values"
         raise ValueError(f"{missing} is None; give both additional_keys and additional_values, or neither")
     checks.alike(k=k, additional_keys=keys, additional_values=values)
     checks.shaped("additional_keys", keys, [k.shape[0], "tokens", *k.shape[-2:]], "to match k")
     checks.shaped("additional_values", values, [*keys.shape[:3], v.shape[-1]], "to match additional_keys and v")
-
-
-def _attend(op: FusedAttention, check: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, ...]:
-    if needs_no_dispatcher(tensors) and _go_as_they_are(tensors[2], tensors[4]):
-        return op.prepared.after(check, tensors, options)
-    arguments = check(*tensors, *options)
-    if not is_distributed(tensors[0]):
-        return _in_slices(op, *arguments)
-    from ninjaless.attention.sharding import on_shards
-
-    def on_shard(heads: slice, *shards: Any) -> tuple[Tensor, Tensor]:
-        scale, windows, *rest = arguments[6:]
-        if op is SLIDING_TILE and len(windows) > 3:
-            windows = windows[3 * heads.start : 3 * heads.stop]
-        return _in_slices(op, *shards, scale, windows, *rest)
-
-    axis = 1 if op.heads_first else tensors[0].dim() - 2
-    return on_shards(on_shard, arguments[:6], (axis, axis, axis, 0, 2, 2))
-
-
-def _go_as_they_are(v: Any, more_keys: Any) -> bool:
-    """Wide values are sliced, and an empty tensor of additional keys is dropped."""
-    return bool(v is not None and v.dim() and v.size(-1) <= WIDEST_HEAD and (more_keys is None or more_keys.numel()))
-
-
-def _in_slices(op: FusedAttention, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """Values wider than a kernel's registers are independent slices under the same weights."""
-    q, k, v, bias, more_keys, more_values, *settings = arguments
-    if v.shape[-1] <= WIDEST_HEAD:
-        return op(*arguments)
-    slices = [slice(first, first + WIDEST_HEAD) for first in range(0, v.shape[-1], WIDEST_HEAD)]
-    parts = [
-        op(q, k, v[..., part], bias, more_keys, None if more_values is None else more_values[..., part], *settings)
-        for part in slices
-    ]
-    return torch.cat([out for out, _ in parts], -1), parts[0][1]

@@ -11,14 +11,14 @@ import re
 import zlib
 from pathlib import Path
 
-from ninjaless.attention.geometry import Triple
+from ninjaless.attention.patterns import Extents
 
 SIZE_LIMIT = 64 * 2**20  # bytes of JSON; HunyuanVideo's is under 4 MiB
 _KEY = re.compile(r"([0-9]{1,9})_([0-9]{1,9})_([0-9]{1,9})")
 _FORM = 'it must be one JSON object of "<step>_<layer>_<head>": [t, h, w]'
 
 
-def read_mask_strategy(path: str | os.PathLike[str]) -> list[list[list[Triple]]]:
+def read_mask_strategy(path: str | os.PathLike[str]) -> list[list[list[Extents]]]:
     """Read a .json or .json.gz file. `result[step][layer]` is the `window` of `sliding_tile_attention`."""
     path = Path(path).expanduser()
     try:
@@ -38,10 +38,10 @@ def _entries(path: Path) -> object:
         raise ValueError(f"{error}; {_FORM}") from None
 
 
-def _windows(entries: object) -> dict[tuple[int, ...], Triple]:
+def _windows(entries: object) -> dict[tuple[int, ...], Extents]:
     if not isinstance(entries, tuple) or not entries:
         raise ValueError(_FORM)
-    windows: dict[tuple[int, ...], Triple] = {}
+    windows: dict[tuple[int, ...], Extents] = {}
     for key, window in entries:
         if not (match := _KEY.fullmatch(key)):
             raise ValueError(f"it has the key {key[:40]!r}; {_FORM}")
@@ -53,7 +53,7 @@ def _windows(entries: object) -> dict[tuple[int, ...], Triple]:
     return windows
 
 
-def _nested(windows: dict[tuple[int, ...], Triple]) -> list[list[list[Triple]]]:
+def _nested(windows: dict[tuple[int, ...], Extents]) -> list[list[list[Extents]]]:
     steps, layers, heads = sizes = [max(indices) + 1 for indices in zip(*windows, strict=True)]
     if len(windows) < math.prod(sizes):
         in_order = ((n // (layers * heads), n // heads % layers, n % heads) for n in itertools.count())

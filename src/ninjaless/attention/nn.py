@@ -44,10 +44,10 @@ class NeighborhoodAttention(nn.Module):
             raise ValueError(f"num_heads is {num_heads} and embed_dim is {embed_dim}; the first must divide the second")
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.scale = checks.scale_or_default(qk_scale or None, self.head_dim)
-        self.kernel_size = tuple(checks.counts("kernel_size", kernel_size, self.rank))
-        self.stride = tuple(checks.counts("stride", stride, self.rank))
-        self.dilation = tuple(checks.counts("dilation", dilation, self.rank))
-        self.is_causal = tuple(checks.flags("is_causal", is_causal, self.rank))
+        self.kernel_size = checks.counts("kernel_size", kernel_size, self.rank)
+        self.stride = checks.counts("stride", stride, self.rank)
+        self.dilation = checks.counts("dilation", dilation, self.rank)
+        self.is_causal = checks.flags("is_causal", is_causal, self.rank)
         if attn_drop and max(self.stride) > 1:
             raise ValueError(f"attn_drop is {attn_drop} and stride is {stride}; dropping weights needs a stride of 1")
 

@@ -1,168 +1,198 @@
-"""The fused attention ops, as PyTorch sees them."""
+"""Fused attention as PyTorch ops, for any pattern: which backend takes a call, and its derivative."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import typing
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ninjaless.attention import cuda_path, torch_path
-from ninjaless.attention.geometry import Axis, Neighborhood, Pattern, SlidingTiles
-from ninjaless.attention.problem import Inputs, Outcome
-from ninjaless.attention.routing import route
-from ninjaless.runtime.ops import define, differentiate, must_decompose
-from ninjaless.runtime.prepared import Prepared, needs_no_dispatcher
+from ninjaless.attention.backends import Backend, Problem, TrainingBackend, pytorch
+from ninjaless.attention.backends.flash.hopper import HOPPER
+from ninjaless.attention.backends.flash.portable import PORTABLE
+from ninjaless.attention.backends.pytorch import PYTORCH
+from ninjaless.attention.backends.small_window import SMALL_WINDOW
+from ninjaless.attention.buffers import GRADIENTS, INPUTS, Buffers
+from ninjaless.attention.patterns import Pattern
+from ninjaless.runtime import device, paths
+from ninjaless.runtime.ops import Gradients, Op
 
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? additional_keys, Tensor? additional_values"
-_OUTCOME = "Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad"
-_GRADIENTS = ", ".join(["Tensor"] * len(Inputs._fields))
+TRAINING_BACKENDS: tuple[TrainingBackend, ...] = HOPPER, PORTABLE, PYTORCH
+BACKENDS: tuple[Backend, ...] = SMALL_WINDOW, *TRAINING_BACKENDS
+
+Chosen = TypeVar("Chosen", bound=Backend)
+Results = tuple[Tensor, Tensor]  # out and lse
+_HAVE_HEADS_SECOND = {*Buffers._fields} - {"bias", "bias_grad", "pattern_tensors"}  # in an op whose heads come first
 
 
-class FusedAttention:
-    """One pattern's op. Its arguments are the fields of `Inputs`, the scale, then the pattern's settings.
+class Inputs(NamedTuple):
+    """A pattern that carries tensors declares a tuple with these fields, and then its own."""
 
-    The backward op takes the fields of `Outcome` first, and which gradients are wanted after the tensors.
-    """
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    additional_keys: Tensor | None
+    additional_values: Tensor | None
 
-    def __init__(self, name: str, settings: str, pattern: Callable[..., Pattern], *, heads_first: bool) -> None:
-        self._pattern, self.heads_first = pattern, heads_first
-        self.prepared = Prepared(self._prepare, len(Inputs._fields))
-        self.forward = define(
-            f"{name}({_INPUTS}, float scale, {settings}) -> (Tensor, Tensor)", self.prepared, _empty_results
-        )
-        backward = f"{name}_backward({_OUTCOME}, {_INPUTS}, bool[] wanted, float scale, {settings}) -> ({_GRADIENTS})"
-        self._prepared_backward = Prepared(self._prepare_backward, len(Outcome._fields + Inputs._fields))
-        self.backward = define(backward, self._backward, _empty_gradients)
-        self.prepared.with_autograd = differentiate(self.forward, _save, self._gradients)
 
-    def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return self._in_pytorch(*arguments) if must_decompose() else self.forward(*arguments)
+class Settings(Protocol):
+    """A NamedTuple, from which the rest of the op's schema follows."""
 
-    def _swap(self, tensors: Sequence[Any]) -> Sequence[Any]:
-        """Between the op's layout and heads last, either way."""
-        return [None if t is None else t.transpose(1, 2) for t in tensors] if self.heads_first else tensors
+    @property
+    def scale(self) -> float: ...
 
-    def _problem(self, arguments: Sequence[Any]) -> tuple[Pattern, Inputs, float]:
-        inputs = Inputs._make(self._swap(arguments[:6]))
-        return self._pattern(inputs.query, *arguments[7:]), inputs, arguments[6]
+    def pattern(self, query: Tensor, key: Tensor) -> Pattern:
+        """The tensors have heads last."""
 
-    def _in_pytorch(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        out, lse = self._swap(torch_path.forward(*self._problem(arguments)))
-        return out.clone(memory_format=torch.contiguous_format), lse.clone(memory_format=torch.contiguous_format)
+    def of_heads(self, heads: slice) -> Settings:
+        """The settings of the rank that holds these heads."""
 
-    def _prepare(self, *arguments: Any) -> Callable[..., tuple[Tensor, Tensor]]:
-        problem, settings = self._problem(arguments), arguments[6:]
-        path = route(*problem, forward=True)
-        if path == "torch" or not arguments[0].numel():
-            return lambda *tensors: self._in_pytorch(*tensors, *settings)
-        out, lse = _empty_results(*arguments, device="meta")
-        if path == "cuda":
-            launch = cuda_path.prepare_forward(*problem, out, lse)
-        else:
-            from ninjaless.attention import kernel_path  # imports Triton
 
-            launch = kernel_path.prepare_forward(path, *problem, *self._swap((out, lse)))
-        out_shape, lse_shape = tuple(out.shape), tuple(lse.shape)
+def _as_they_are(buffers: Buffers) -> Buffers:
+    return buffers
 
-        def run(*tensors: Any) -> tuple[Tensor, Tensor]:
-            results = tensors[0].new_empty(out_shape), tensors[0].new_empty(lse_shape, dtype=torch.float32)
-            launch((*tensors, *results))
-            return results
+
+def _heads_and_tokens_swapped(buffers: Buffers) -> Buffers:
+    pairs = zip(Buffers._fields, buffers, strict=True)
+    return Buffers(*[t.transpose(1, 2) if t is not None and name in _HAVE_HEADS_SECOND else t for name, t in pairs])
+
+
+def _posed(buffers: Buffers, settings: Settings, heads_last: Callable[[Buffers], Buffers]) -> tuple[Problem, Buffers]:
+    buffers = heads_last(buffers)
+    return Problem(settings.pattern(buffers.query, buffers.key), settings.scale, heads_last), buffers
+
+
+def _backend_for(problem: Problem, sample: Buffers, backends: Sequence[Chosen]) -> Chosen:
+    by_path = {backend.path: backend for backend in backends}
+    order = [by_path[path] for path in (*problem.pattern.paths, "torch", paths.override) if path in by_path]
+    chosen = device.choose(order, sample.query.device, problem, sample)
+    return chosen if sample.query.numel() and sample.key.numel() else by_path["torch"]
+
+
+def _in_pytorch(compute: Callable[..., dict[str, Tensor]], problem: Problem, buffers: Buffers) -> Buffers:
+    """The results, contiguous in the op's own layout."""
+    results = Buffers(None, None, None, **compute(problem.pattern, buffers, problem.scale))  # type: ignore[arg-type]
+    return problem.heads_last(results)
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _flops(problem: Problem, buffers: Buffers, key_products: int, value_products: int) -> int:
+    pairs = problem.pattern.pairs(buffers)
+    if buffers.additional_keys is not None:
+        pairs += buffers.query.numel() // buffers.query.shape[-1] * buffers.additional_keys.shape[1]
+    return 2 * pairs * (key_products * buffers.key.shape[-1] + value_products * buffers.value.shape[-1])
+
+
+class Attention(Op[Any, Any, Results]):
+    """One pattern's op. Its tensors are [batch, *tokens, heads, dim], or else [batch, heads, tokens, dim]."""
+
+    results, has_gradients, saves_results = 2, True, True
+
+    def __init__(self, name: str, inputs: type, settings: type[Settings], *, heads_first: bool = False) -> None:
+        super().__init__(name, inputs, settings)
+        self._heads_first, self._heads_last = heads_first, _heads_and_tokens_swapped if heads_first else _as_they_are
+        self._backward = _Backward(f"{name}_backward", inputs, settings, self._heads_last)
+
+    def _posed(self, inputs: Inputs, settings: Settings, *results: Tensor) -> tuple[Problem, Buffers]:
+        return _posed(_buffers(inputs, *results), settings, self._heads_last)
+
+    def allocate(self, inputs: Inputs, settings: Settings, device: str | None = None) -> Results:
+        out = inputs.query.new_empty((*inputs.query.shape[:-1], inputs.value.shape[-1]), device=device)
+        return out, out.new_empty(out.shape[:-1], dtype=torch.promote_types(out.dtype, torch.float32))
+
+    def in_pytorch(self, inputs: Inputs, settings: Settings) -> Results:
+        results = _in_pytorch(pytorch.forward, *self._posed(inputs, settings))
+        return _fresh(results.out), _fresh(results.lse)
+
+    def prepare(self, inputs: Inputs, settings: Settings) -> Callable[[Inputs], Results]:
+        out, lse = self.allocate(inputs, settings, "meta")
+        problem, sample = self._posed(inputs, settings, out, lse)
+        fill = _backend_for(problem, sample, BACKENDS).prepare_forward(problem, sample)
+        out_shape, lse_shape, lse_dtype = tuple(out.shape), tuple(lse.shape), lse.dtype
+
+        def run(inputs: Inputs) -> Results:
+            out, lse = inputs.query.new_empty(out_shape), inputs.query.new_empty(lse_shape, dtype=lse_dtype)
+            fill(_buffers(inputs, out, lse))
+            return out, lse
 
         return run
 
-    def _backward(self, *arguments: Any) -> tuple[Tensor, ...]:
-        return tuple(
-            arguments[0].new_empty(0) if grad is None else grad for grad in self._prepared_backward(*arguments)
-        )
+    def flops(self, inputs: Inputs, settings: Settings) -> int:
+        return _flops(*self._posed(inputs, settings), key_products=1, value_products=1)
 
-    def _prepare_backward(self, *arguments: Any) -> Callable[..., list[Tensor | None]]:
-        wanted, settings = arguments[10], arguments[11:]
-        pattern, inputs, scale = self._problem((*arguments[4:10], *settings))
-        path = route(pattern, inputs, scale, forward=False)
-        fill: Callable[..., None] = functools.partial(_fill_in_pytorch, pattern, scale)
-        if path != "torch" and inputs.query.numel():
-            from ninjaless.attention import kernel_path
+    def gradients(self, inputs: Inputs, settings: Any, needed: Container[str], *results: Any) -> Gradients:
+        out, lse, out_grad, lse_grad = results
+        of_keys = "key" in needed or "value" in needed
+        of_additional = "additional_keys" in needed or "additional_values" in needed
+        wanted = True, of_keys, of_keys, "bias" in needed, of_additional, of_additional
+        backward, out_grad = self._backward, torch.zeros_like(out) if out_grad is None else out_grad
+        grads = backward(backward.tensors(out, lse, out_grad, lse_grad, *inputs), backward.settings(wanted, *settings))
+        return dict(zip(INPUTS, grads, strict=True))
 
-            future = self._swap(
-                _only(wanted, [t if t is None else t.new_empty(t.shape, device="meta") for t in arguments[4:10]])
-            )
-            fill = kernel_path.prepare_backward(
-                path, pattern, inputs, scale, Outcome(*self._swap(arguments[:4])), future
-            )
+    def on_dtensors(self, inputs: Inputs, settings: Settings) -> Results:
+        from ninjaless.attention.sharding import on_shards
 
-        shapes = [tuple(t.shape) if want else None for t, want in zip(arguments[4:10], wanted, strict=True)]
+        def on_shard(heads: slice, *shards: Tensor | None) -> Results:
+            return self(self.tensors(*shards), settings.of_heads(heads))
 
-        def run(*tensors: Any) -> list[Any]:
-            grads = [shape and t.new_empty(shape) for t, shape in zip(tensors[4:], shapes, strict=True)]
-            swapped = self._swap(tensors)
-            fill(Inputs(*swapped[4:]), Outcome(*swapped[:4]), self._swap(grads))
-            return grads
+        axis = 1 if self._heads_first else inputs.query.dim() - 2
+        out, lse = on_shards(on_shard, inputs, head_axes=(axis, axis, axis, 0, 2, 2))
+        return out, lse
+
+
+def _buffers(inputs: Sequence[Tensor | None], *more: Tensor | None) -> Buffers:
+    """`more` are the fields of `Buffers` from `out` on."""
+    return Buffers(*inputs[: len(INPUTS)], *more, pattern_tensors=inputs[len(INPUTS) :])  # type: ignore[arg-type, misc]
+
+
+class _Backward(Op[Any, Any, tuple[Tensor, ...]]):
+    """It takes the results and their gradients, then the inputs; and which gradients are wanted, then the settings."""
+
+    results = len(INPUTS)
+
+    def __init__(self, name: str, inputs: type, settings: type, heads_last: Callable[[Buffers], Buffers]) -> None:
+        outcome = {"out": Tensor, "lse": Tensor, "out_grad": Tensor, "lse_grad": Tensor | None}
+        super().__init__(name, _prefixed(outcome, inputs), _prefixed({"wanted": tuple[bool, ...]}, settings))
+        self._forward_settings, self._heads_last = settings, heads_last
+
+    def _posed(self, tensors: Any, settings: Any, *grads: Tensor | None) -> tuple[Problem, Buffers]:
+        (out, lse, out_grad, lse_grad, *inputs), (_, *of_forward) = tensors, settings
+        buffers = _buffers(tuple(inputs), out, lse, out_grad, lse_grad, *grads)
+        return _posed(buffers, self._forward_settings(*of_forward), self._heads_last)
+
+    def allocate(self, tensors: Any, settings: Any, device: str | None = None) -> tuple[Tensor, ...]:
+        """An op cannot return None, so a gradient that is not wanted has no elements."""
+        inputs = [getattr(tensors, name) if want else None for name, want in zip(INPUTS, settings.wanted, strict=True)]
+        return tuple([tensors.out.new_empty(0) if t is None else t.new_empty(t.shape, device=device) for t in inputs])
+
+    def in_pytorch(self, tensors: Any, settings: Any) -> tuple[Tensor, ...]:
+        grads = _in_pytorch(pytorch.backward, *self._posed(tensors, settings))
+        return tuple([getattr(grads, name) for name in GRADIENTS])
+
+    def prepare(self, tensors: Any, settings: Any) -> Callable[[Any], tuple[Tensor, ...]]:
+        future = zip(self.allocate(tensors, settings, "meta"), settings.wanted, strict=True)
+        problem, sample = self._posed(tensors, settings, *(grads := [grad if want else None for grad, want in future]))
+        fill = _backend_for(problem, sample, TRAINING_BACKENDS).prepare_backward(problem, sample)
+        shapes = [None if grad is None else tuple(grad.shape) for grad in grads]
+
+        def run(tensors: Any) -> tuple[Any, ...]:
+            out, lse, out_grad, lse_grad, *inputs = tensors
+            grads = [shape and t.new_empty(shape) for t, shape in zip(inputs, shapes, strict=False)]
+            fill(_buffers(tuple(inputs), out, lse, out_grad, lse_grad, *grads))
+            return tuple(grads)
 
         return run
 
-    def _gradients(self, ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        *inputs, out, lse = ctx.saved_tensors
-        outcome = out, lse, torch.zeros_like(out) if out_grad is None else out_grad, lse_grad
-        _, key, value, bias, more_keys, more_values = needed = ctx.needs_input_grad[:6]
-        if torch.is_grad_enabled() or must_decompose():  # the gradients will be differentiated in turn
-            problem = self._problem([*inputs, *ctx.settings])
-            grads = self._swap(torch_path.backward(*problem, Outcome._make(self._swap(outcome))))
-        else:
-            wanted = [True, key or value, key or value, bias, more_keys or more_values, more_keys or more_values]
-            backward = self._prepared_backward if needs_no_dispatcher((*outcome, *inputs)) else self.backward
-            grads = backward(*outcome, *inputs, wanted, *ctx.settings)
-        return *_only(needed, grads), *[None] * len(ctx.settings)
+    def flops(self, tensors: Any, settings: Any) -> int:
+        """As PyTorch counts its own: the scores again, dP, and the three gradients."""
+        return _flops(*self._posed(tensors, settings), key_products=3, value_products=2)
 
 
-def _only(wanted: Sequence[bool], tensors: Sequence[Any]) -> list[Tensor | None]:
-    return [tensor if want else None for want, tensor in zip(wanted, tensors, strict=True)]
-
-
-def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any, **where: Any) -> tuple[Tensor, Tensor]:
-    out = query.new_empty((*query.shape[:-1], value.shape[-1]), **where)
-    return out, out.new_empty(out.shape[:-1], dtype=torch_path.precise(query.dtype))
-
-
-def _fill_in_pytorch(pattern: Pattern, scale: float, inputs: Inputs, outcome: Outcome, grads: Sequence[Any]) -> None:
-    for grad, computed in zip(grads, torch_path.backward(pattern, inputs, scale, outcome), strict=True):
-        if grad is not None:
-            grad.copy_(computed)
-
-
-def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    """An op cannot return None, so a gradient that is not wanted has no elements."""
-    pairs = zip(arguments[4:10], arguments[10], strict=True)
-    return tuple([t.new_empty(t.shape) if want else arguments[0].new_empty(0) for t, want in pairs])
-
-
-def _save(ctx: Any, arguments: Sequence[Any], results: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*arguments[:6], *results)
-    ctx.settings = arguments[6:]
-    ctx.set_materialize_grads(False)
-
-
-def _neighborhood(query: Tensor, kernel: Any, stride: Any, dilation: Any, causal: Any) -> Neighborhood:
-    return Neighborhood(tuple(map(Axis, query.shape[1:-2], kernel, stride, dilation, map(bool, causal))))
-
-
-def _sliding_tiles(query: Tensor, windows: Any, canvas: Any, tile: Any, text_length: int) -> SlidingTiles:
-    triples = tuple(zip(windows[0::3], windows[1::3], windows[2::3], strict=True))
-    return SlidingTiles(tuple(canvas), tuple(tile), triples, text_length)
-
-
-NEIGHBORHOOD = FusedAttention(
-    "neighborhood_attention",
-    "int[] kernel_size, int[] stride, int[] dilation, int[] is_causal",  # torch.jit.trace takes no bool[]
-    _neighborhood,
-    heads_first=False,
-)
-SLIDING_TILE = FusedAttention(
-    "sliding_tile_attention",
-    "int[] windows, int[] canvas, int[] tile, SymInt text_length",
-    _sliding_tiles,
-    heads_first=True,
-)
+def _prefixed(fields: dict[str, Any], rest: type) -> Any:
+    return NamedTuple(f"Backward{rest.__name__}", [*fields.items(), *typing.get_type_hints(rest).items()])  # type: ignore[misc]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.attention import checks
-from ninjaless.runtime.arguments import ceil_div
+from ninjaless.runtime.plans import ceil_div
 
 DEFAULT_TILE = (6, 8, 8)
 
@@ -23,14 +23,6 @@ def to_tile_order(x: Tensor, canvas: Sequence[int], tile: Sequence[int] = DEFAUL
 def from_tile_order(x: Tensor, canvas: Sequence[int], tile: Sequence[int] = DEFAULT_TILE, *, dim: int = -2) -> Tensor:
     """The inverse of `to_tile_order`."""
     return x.index_select(dim, _stored_at(x, canvas, tile, dim))
-
-
-def check_canvas_fits(name: str, length: int, canvas: Sequence[int]) -> None:
-    if length < math.prod(canvas):
-        raise ValueError(
-            f"{name} has {length} tokens but canvas {tuple(canvas)} holds {math.prod(canvas)}; "
-            "give every video token, then any text"
-        )
 
 
 def tile_order_index(canvas: Sequence[int], tile: Sequence[int], device: torch.device) -> Tensor:
@@ -53,7 +45,7 @@ def _count(length: int, device: torch.device) -> Tensor:
 
 def _stored_at(x: Tensor, canvas: Sequence[int], tile: Sequence[int], dim: int) -> Tensor:
     canvas, tile = checks.counts("canvas", canvas, 3), checks.counts("tile", tile, 3)
-    check_canvas_fits(f"dim {dim} of x", x.shape[dim], canvas)
+    checks.canvas_fits(f"dim {dim} of x", x.shape[dim], canvas)
     tile = [min(side, length) for side, length in zip(tile, canvas, strict=True)]
     video = tile_order_index(canvas, tile, x.device)[: canvas[0], : canvas[1], : canvas[2]].flatten()
     return torch.cat([video, _count(x.shape[dim], x.device)[len(video) :]])

@@ -13,7 +13,9 @@ from torch import Tensor
 
 import ninjaless
 from ninjaless.attention import neighborhood_attention, read_mask_strategy, sliding_tile_attention
-from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles, Triple
+from ninjaless.attention.patterns import Extents
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
+from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.bench import attention_peers as peers
 from ninjaless.bench.attention_peers import Attention
@@ -76,7 +78,7 @@ def hunyuan_inputs(device: torch.device) -> list[Tensor]:
     return random_inputs((1, HUNYUAN_HEADS, HUNYUAN.video_length + HUNYUAN.text_length, HUNYUAN_DIM), device)
 
 
-def _hunyuan_pairs(windows: Sequence[Triple]) -> int:
+def _hunyuan_pairs(windows: Sequence[Extents]) -> int:
     video, text = HUNYUAN.video_length, HUNYUAN.text_length
     return sum(video * (HUNYUAN.as_neighborhood(window).volume + 2 * text) + text * text for window in windows)
 
@@ -93,7 +95,7 @@ def _sta(work: Workload, device: torch.device) -> Trial:
     return work.trial(sliding_tiles(HUNYUAN), inputs, _hunyuan_pairs(HUNYUAN.windows * HUNYUAN_HEADS), others)
 
 
-def _sta_step(layers: list[list[Triple]], device: torch.device) -> Trial:
+def _sta_step(layers: list[list[Extents]], device: torch.device) -> Trial:
     inputs = hunyuan_inputs(device)
 
     def each_layer(implementation: Callable[[SlidingTiles], Attention]) -> Call:

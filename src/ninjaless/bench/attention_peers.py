@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ninjaless.attention import to_tile_order
-from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
+from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 _FLEX_BLOCK = 128

@@ -7,7 +7,9 @@ import math
 
 import torch
 
-from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles, Triple
+from ninjaless.attention.patterns import Extents
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
+from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 from ninjaless.bench import attention
 from ninjaless.bench import attention_peers as peers
 from ninjaless.bench.attention import Workload
@@ -55,7 +57,7 @@ def _pairs_on(axis: Axis) -> int:
     return axis.length * axis.kernel - axis.causal * axis.kernel * (axis.kernel - 1) // 2
 
 
-def _ragged(work: Workload, canvas: Triple, device: torch.device) -> Trial:
+def _ragged(work: Workload, canvas: Extents, device: torch.device) -> Trial:
     pattern, heads = SlidingTiles(canvas, (6, 8, 8), ((3, 3, 3),), 0), 12
     inputs, pairs = attention.random_inputs((1, heads, pattern.video_length, 128), device), heads
     for length, axis in zip(canvas, pattern.as_neighborhood(pattern.windows[0]).axes, strict=True):

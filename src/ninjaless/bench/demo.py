@@ -13,10 +13,11 @@ from torch import Tensor
 import ninjaless
 from ninjaless import sparse
 from ninjaless.attention import to_tile_order
-from ninjaless.attention.geometry import Axis, Neighborhood, SlidingTiles
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
+from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 from ninjaless.bench import attention, attention_peers, jit, quant, quant_peers, scans, timing
 from ninjaless.bench.cases import Call, relative_error, times
-from ninjaless.quant import torch_path
+from ninjaless.quant.backends import pytorch
 from ninjaless.quant.formats import Layout
 
 _CHECKED_ROWS = 64
@@ -94,7 +95,7 @@ def _quantized(weights: str, rows: int, device: torch.device) -> Outcome:
     side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
     layer, x = quant.layer_of(weights, None, (side, side), device, dtype), torch.randn(rows, side).to(device, dtype)
     channels = slice(0, _CHECKED_ROWS)
-    weight = torch_path.dequantize(layer.encoded, Layout.of(layer.encoded, *layer.matrix), channels)
+    weight = pytorch.dequantize(layer.encoded, Layout.of(layer.encoded, *layer.matrix), channels)
     expected = x.cpu().double() @ weight.cpu().double().T + layer.bias[channels].cpu()
     ours, plain = functools.partial(layer, x), functools.partial(quant_peers.dense(layer), x)
     return _outcome(f"{weights} linear {side}x{side}, batch {rows}", ours, plain, ours()[:, channels], expected)

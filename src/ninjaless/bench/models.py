@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ninjaless import quant
 from ninjaless.attention import neighborhood_attention
-from ninjaless.attention.geometry import Axis, Neighborhood
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.bench import attention, attention_peers, quant_peers, timing
 from ninjaless.bench.attention_peers import Attention
 from ninjaless.bench.cases import Call, Case, ModelTrial, Peer

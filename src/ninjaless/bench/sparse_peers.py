@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ninjaless import sparse
 from ninjaless.bench.scans import Scan
 from ninjaless.sparse.geometry import stencil_of
-from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.maps.sites import Sites
 
 
 class Ours:

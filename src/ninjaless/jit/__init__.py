@@ -2,6 +2,6 @@
 
 from ninjaless.jit.cuda_module import cuda
 from ninjaless.jit.slang_module import slang
-from ninjaless.runtime.nvrtc import CompileError
+from ninjaless.runtime.nvidia.nvrtc import CompileError
 
 __all__ = ["CompileError", "cuda", "slang"]

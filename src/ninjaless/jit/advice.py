@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ninjaless.jit.sources import Sources
-from ninjaless.runtime import nvrtc
+from ninjaless.runtime.nvidia import nvrtc
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

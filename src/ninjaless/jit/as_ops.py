@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ninjaless.jit.launching import Launchable, Sizes, checked_shape
 from ninjaless.jit.parameters import Kind, Leaf, Pointer, View
-from ninjaless.runtime.cubin import Shape
+from ninjaless.runtime.nvidia.cubin import Shape
 from ninjaless.runtime.ops import must_decompose
 
 _SHAPE = "SymInt[] grid, SymInt[] block, SymInt shared_memory"
@@ -156,9 +156,8 @@ class Differentiated(Launchable):
         self._op.register_autograd(gradients_of, setup_context=save)
 
     def _launch(self, grid: Sizes, block: Sizes, shared_memory: int, /, *arguments: object, **named: object) -> object:
-        if must_decompose():
+        if must_decompose(leaves := self.flatten(arguments, named)):
             raise NotImplementedError(f"torch.func and forward mode cannot transform {self.name}; use {self.name}.fwd")
-        leaves = self.flatten(arguments, named)
         return _returned(
             self._op(grid, block, shared_memory, *[None if i in self._gradients else x for i, x in enumerate(leaves)])
         )

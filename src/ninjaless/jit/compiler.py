@@ -12,9 +12,9 @@ import torch
 from ninjaless.jit import advice, caching
 from ninjaless.jit.sources import Sources
 from ninjaless.jit.standard_headers import HEADERS
-from ninjaless.runtime import nvrtc
 from ninjaless.runtime.device import OLDEST_ARCH
-from ninjaless.runtime.nvrtc import Binary, CompileError
+from ninjaless.runtime.nvidia import nvrtc
+from ninjaless.runtime.nvidia.nvrtc import Binary, CompileError
 
 
 def has_gpu() -> bool:

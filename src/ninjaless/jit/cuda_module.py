@@ -14,7 +14,7 @@ from ninjaless.jit.advice import without_comments
 from ninjaless.jit.compiler import Compiler
 from ninjaless.jit.kernel import Kernel
 from ninjaless.jit.sources import PathLike
-from ninjaless.runtime.nvrtc import Binary, CompileError
+from ninjaless.runtime.nvidia.nvrtc import Binary, CompileError
 
 
 def cuda(

@@ -14,7 +14,7 @@ from ninjaless.jit import as_ops, symbols
 from ninjaless.jit.compiler import Compiler, has_gpu
 from ninjaless.jit.launching import Extent, Launchable, checked_shape
 from ninjaless.jit.parameters import ArgumentError, Kind, Leaf, Pointer, Scalar
-from ninjaless.runtime.cubin import Shape
+from ninjaless.runtime.nvidia.cubin import Shape
 
 _PLAIN_NUMBERS = {"bool": (bool,), "SymInt": (int,), "float": (float, int)}
 _MOST_SHAPES = 1024
@@ -76,7 +76,7 @@ class Kernel(Launchable):
         ]
         if not self._launchers and not has_gpu():
             raise RuntimeError(f"{self.name} compiled, but launching it needs an NVIDIA GPU, and torch sees none")
-        from ninjaless.runtime import driver, launcher
+        from ninjaless.runtime.nvidia import driver, launcher
 
         grid, block, shared_memory = shape
         index = self._device_of(leaves)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ninjaless.jit.parameters import ArgumentError, Kind, plain
-from ninjaless.runtime.cubin import Shape
+from ninjaless.runtime.nvidia.cubin import Shape
 
 Extent = int | Sequence[int]
 Sizes = Sequence[int]

@@ -17,7 +17,7 @@ from typing import Any, TypedDict
 from ninjaless.jit import caching
 from ninjaless.jit.advice import printable
 from ninjaless.jit.sources import PathLike, absolute
-from ninjaless.runtime.nvrtc import CompileError
+from ninjaless.runtime.nvidia.nvrtc import CompileError
 
 _WORKER = Path(__file__).with_name("slang_worker.py")
 _LIBRARIES = ["slang-compiler.dll", "slang.dll"] if sys.platform == "win32" else ["libslang-compiler.*", "libslang.*"]

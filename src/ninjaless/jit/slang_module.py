@@ -19,7 +19,7 @@ from ninjaless.jit.launching import Launchable
 from ninjaless.jit.parameters import DiffView, Kind, Opaque, Scalar, Struct, View, array
 from ninjaless.jit.slang_compiler import Declared, Reflected, Translation
 from ninjaless.jit.sources import PathLike
-from ninjaless.runtime.cubin import parameter_sizes
+from ninjaless.runtime.nvidia.cubin import parameter_sizes
 
 _SCALARS = {
     "bool": torch.bool,

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ninjaless.quant.formats import FORMATS
-from ninjaless.runtime.arguments import ceil_div
+from ninjaless.quant.formats import FORMATS, Encoded
 from ninjaless.runtime.ops import FLOATS
+from ninjaless.runtime.plans import ceil_div
 
 
-def linear(*arguments: Any) -> tuple[Any, ...]:
-    x, codes, scale, shift, bias, format, out_features, in_features, _ = arguments
+def linear(x: Tensor, encoded: Encoded, bias: Tensor | None, format: str, out_features: int, in_features: int) -> None:
     if x.dtype not in FLOATS:
         raise ValueError(f"input is {x.dtype}; convert it to float16, bfloat16 or float32")
     if x.ndim == 0 or x.shape[-1] != in_features:
@@ -22,12 +19,11 @@ def linear(*arguments: Any) -> tuple[Any, ...]:
         )
     if bias is not None and (bias.shape != (out_features,) or bias.dtype not in FLOATS):
         raise ValueError(f"bias is {bias.dtype} of shape {tuple(bias.shape)}; it must be {out_features} floats")
-    for name, tensor in (("codes", codes), ("scale", scale), ("shift", shift), ("bias", bias)):
+    for name, tensor in (*zip(Encoded._fields, encoded, strict=True), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
             remedy = "load its weights with quant.load" if tensor.is_meta else "move one of them with .to()"
             raise ValueError(f"input is on {x.device} and the layer's {name} on {tensor.device}; {remedy}")
-    weight(codes, scale, shift, format, out_features, in_features)
-    return arguments
+    weight(*encoded, format, out_features, in_features)
 
 
 def weight(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ninjaless.quant import torch_path
+from ninjaless.quant.backends import pytorch
 from ninjaless.quant.formats import Encoded, Format, group_size
-from ninjaless.runtime.arguments import ceil_div
+from ninjaless.runtime.plans import ceil_div
 
 _TOLERATED_CLIPPING = 17 / 16  # what rounding to three mantissa bits may cost anyway
 
@@ -24,7 +24,7 @@ def encode(weight: Tensor, format: Format) -> Encoded:
     scale = groups.new_empty(count, 1)
     shift = torch.empty_like(scale) if format.is_affine else None
     for plane, first in enumerate(range(0, 0 if weight.is_meta else count, plane_rows)):
-        for rows in torch_path.slices(min(plane_rows, count - first), size, weight.device):
+        for rows in pytorch.slices(min(plane_rows, count - first), size, weight.device):
             own = slice(first + rows.start, first + rows.stop)
             if shift is None:
                 scale[own] = symmetric_scale(groups[own].abs().amax(1, keepdim=True), format.largest)
@@ -46,7 +46,7 @@ def symmetric_scale(largest_weight: Tensor, largest_code: float) -> Tensor:
 
 def rounded(values: Tensor, format: Format) -> Tensor:
     """The nearest values that an 8-bit format holds."""
-    return torch_path.code_values(_bytes(values, format), format, values.dtype)
+    return pytorch.code_values(_bytes(values, format), format, values.dtype)
 
 
 @torch.no_grad()
@@ -57,8 +57,8 @@ def fit_for_float16(weight: Encoded, format: Format) -> Encoded:
     scale = weight.scale.float()
     factor = torch.where(scale > 0, torch.finfo(torch.float16).tiny / scale, 1).log2().ceil().clamp(0, 32).exp2()
     codes = torch.empty_like(weight.codes)
-    for rows in torch_path.slices(len(codes), codes.shape[1], codes.device):
-        codes[rows] = _bytes(torch_path.code_values(weight.codes[rows], format, torch.float32) / factor[rows], format)
+    for rows in pytorch.slices(len(codes), codes.shape[1], codes.device):
+        codes[rows] = _bytes(pytorch.code_values(weight.codes[rows], format, torch.float32) / factor[rows], format)
     return Encoded(codes, (scale * factor).to(weight.scale.dtype), None)
 
 

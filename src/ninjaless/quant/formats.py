@@ -49,11 +49,11 @@ def format_named(name: object, argument: str) -> Format:
     raise ValueError(f"{argument} is {name!r}; use one of {', '.join(map(repr, FORMATS))}")
 
 
-def group_size(format: Format, depth: int) -> int:
-    """How many of a channel's `depth` weights share a scale."""
-    if format.is_affine and depth > 128:
-        return next((size for size in (128, 96, 64, 32) if depth % size == 0), depth)
-    return depth
+def group_size(format: Format, in_features: int) -> int:
+    """How many of a channel's `in_features` weights share a scale."""
+    if format.is_affine and in_features > 128:
+        return next((size for size in (128, 96, 64, 32) if in_features % size == 0), in_features)
+    return in_features
 
 
 class Encoded(NamedTuple):
@@ -65,26 +65,33 @@ class Encoded(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Weight `e = channel * depth + k` is in byte `e % plane_size`, from bit `bits * (e // plane_size)` up.
+    """Weight `e = channel * in_features + k` is in byte `e % plane_size`, from bit `bits * (e // plane_size)` up.
 
-    So a byte holds weights of distant channels, and each plane of bits is a run of whole groups.
+    So a byte holds weights of distant channels, and each plane of bits holds whole groups.
     """
 
     format: Format
-    channels: int
-    depth: int
+    channels: int  # out_features
+    in_features: int
     group: int
     plane_size: int
 
     @classmethod
-    def of(cls, weight: Encoded, format: str, channels: int, depth: int) -> Layout:
-        return cls(FORMATS[format], channels, depth, channels * depth // weight.scale.numel(), weight.codes.numel())
+    def of(cls, weight: Encoded, format: str, channels: int, in_features: int) -> Layout:
+        return cls(
+            FORMATS[format], channels, in_features, channels * in_features // weight.scale.numel(), weight.codes.numel()
+        )
 
     @property
     def has_whole_channels(self) -> bool:
         """Whether no channel straddles two planes."""
-        return self.plane_size % self.depth == 0
+        return self.plane_size % self.in_features == 0
+
+    @property
+    def has_wide_groups(self) -> bool:
+        """Whether a kernel can read 16 bytes or more at a time, from one plane and under one scale."""
+        return self.has_whole_channels and (self.group == self.in_features or self.group % 32 == 0)
 
     @property
     def plane_channels(self) -> int:
-        return self.plane_size // self.depth
+        return self.plane_size // self.in_features

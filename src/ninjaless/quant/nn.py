@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ninjaless.quant import encoding, ops, torch_path, weight_view
+from ninjaless.quant import encoding, ops, weight_view
+from ninjaless.quant.backends import pytorch
 from ninjaless.quant.formats import FORMATS, Encoded, Layout
 
 __all__ = ["QuantizedConv2d", "QuantizedLinear"]
@@ -114,7 +115,7 @@ class QuantizedConv2d(QuantizedLayer, torch.nn.Conv2d):  # type: ignore[misc, ov
         if input.is_cuda or self.groups > 1:
             return self._conv_forward(input, self.dequantized(input.dtype), bias)
         layout, results = Layout.of(self.encoded, *self.matrix), []
-        for part in torch_path.slices(layout.channels, layout.depth, input.device):
-            weight = torch_path.dequantize(self.encoded, layout, part).view(-1, *self.weight_shape[1:])
+        for part in pytorch.slices(layout.channels, layout.in_features, input.device):
+            weight = pytorch.dequantize(self.encoded, layout, part).view(-1, *self.weight_shape[1:])
             results.append(self._conv_forward(input, weight.to(input.dtype), None if bias is None else bias[part]))
         return results[0] if len(results) == 1 else torch.cat(results, -3)

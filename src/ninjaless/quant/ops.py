@@ -1,136 +1,195 @@
-"""The quantized ops, as PyTorch sees them."""
+"""The quantized ops: which backend takes a call, and its derivatives."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ninjaless.quant import checks, cuda_path, tiling, torch_path
+from ninjaless.quant import checks
+from ninjaless.quant.backends import Backend, LinearInputs, Multiply, Product, portable, pytorch
+from ninjaless.quant.backends.decode import DECODE
+from ninjaless.quant.backends.hopper import HOPPER
+from ninjaless.quant.backends.portable import PORTABLE
+from ninjaless.quant.backends.pytorch import PYTORCH
 from ninjaless.quant.formats import Encoded, Layout
-from ninjaless.quant.routing import route, route_linear
-from ninjaless.runtime.arguments import VECTOR_BYTES
-from ninjaless.runtime.ops import autocast, define, differentiate, must_decompose
-from ninjaless.runtime.prepared import Prepared, needs_no_dispatcher
+from ninjaless.runtime import device
+from ninjaless.runtime.internals import is_any_autocast_enabled
+from ninjaless.runtime.ops import Gradients, Op, Settings, Tensors, autocast
+from ninjaless.runtime.plans import VECTOR_BYTES
 
-_WEIGHT = "Tensor codes, Tensor scale, Tensor? shift"
-_MATRIX = "str format, int channels, int depth"
-
-Run = Callable[..., Tensor]
+BACKENDS: tuple[Backend, ...] = DECODE, HOPPER, PORTABLE, PYTORCH
+FLOAT8_ROWS = 128  # up to these, reading the weights takes the time, and rounding the input would gain nothing
 
 
 def linear(
-    x: Tensor, weight: Sequence[Any], bias: Tensor | None, format: str, channels: int, depth: int, float8: bool = False
+    x: Tensor,
+    weight: Sequence[Any],
+    bias: Tensor | None,
+    format: str,
+    out_features: int,
+    in_features: int,
+    float8: bool = False,
 ) -> Tensor:
     """`x @ W.T + bias`, in x's dtype. `weight` has the fields of `Encoded`. `float8` allows rounding a large x."""
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         (x,) = autocast(x)
-    tensors, settings = (x, *weight, bias), (format, channels, depth, float8)
-    if needs_no_dispatcher(tensors):
-        return _prepared_linear.after(checks.linear, tensors, settings)
-    checks.linear(*tensors, *settings)
-    return _linear_in_pytorch(*tensors, *settings) if must_decompose() else _linear(*tensors, *settings)
+    codes, scale, shift = weight
+    return LINEAR(LinearInputs(x, codes, scale, shift, bias), (format, out_features, in_features, float8), _checked)
 
 
-def input_gradient(out_grad: Tensor, weight: Sequence[Any], format: str, channels: int, depth: int) -> Tensor:
+def input_gradient(out_grad: Tensor, weight: Sequence[Any], format: str, out_features: int, in_features: int) -> Tensor:
     """`out_grad @ W`."""
-    return _input_gradient(out_grad, *weight, format, channels, depth)
+    return INPUT_GRADIENT(GradientInputs(out_grad, *weight), Matrix(format, out_features, in_features))
 
 
-def dequantize(weight: Sequence[Any], format: str, channels: int, depth: int, dtype: torch.dtype) -> Tensor:
-    """W, as `[channels, depth]`."""
-    if must_decompose():
-        return torch_path.whole(Encoded(*weight), Layout.of(Encoded(*weight), format, channels, depth), dtype)
-    return _dequantize(*weight, format, channels, depth, dtype)
+def dequantize(weight: Sequence[Any], format: str, out_features: int, in_features: int, dtype: torch.dtype) -> Tensor:
+    """W, as `[out_features, in_features]`."""
+    return DEQUANTIZE(Encoded(*weight), DequantizeSettings(format, out_features, in_features, dtype))
 
 
-def _linear_in_pytorch(*arguments: Any) -> Tensor:
-    x, codes, scale, shift, bias, format, channels, depth, float8 = arguments
-    weight, in_float8 = Encoded(codes, scale, shift), float8 and math.prod(x.shape[:-1]) > tiling.FLOAT8_ROWS
-    return torch_path.linear(x, weight, bias, Layout.of(weight, format, channels, depth), in_float8)
+class Matrix(NamedTuple):
+    format: str
+    out_features: int
+    in_features: int
 
 
-def _prepare_linear(*arguments: Any) -> Run:
-    tensors, settings = checks.linear(*arguments)[:5], arguments[5:]
-    x, weight, bias, rows = tensors[0], Encoded(*tensors[1:4]), tensors[4], math.prod(tensors[0].shape[:-1])
-    layout = Layout.of(weight, *settings[:3])
-    in_float8 = settings[3] and rows > tiling.FLOAT8_ROWS
-    path = route_linear(x, weight, bias, layout, rows, in_float8)
-    if path == "torch" or not rows:
-        return lambda *tensors: _linear_in_pytorch(*tensors, *settings)
-    if x.data_ptr() % VECTOR_BYTES or not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
-        return lambda x, *others: _prepared_linear(
-            x.clone(memory_format=torch.contiguous_format), *_contiguous(others), *settings
-        )
-    if path != "triton":
-        return cuda_path.prepare(path, x, weight, bias, layout, rows)
-    from ninjaless.quant import kernel_path  # imports Triton
-
-    return kernel_path.prepare_linear(x, weight, bias, layout, rows, in_float8)
+class LinearSettings(NamedTuple):
+    format: str
+    out_features: int
+    in_features: int
+    float8: bool
 
 
-def _contiguous(tensors: Sequence[Any]) -> list[Any]:
+class DequantizeSettings(NamedTuple):
+    format: str
+    out_features: int
+    in_features: int
+    dtype: torch.dtype
+
+
+class GradientInputs(NamedTuple):
+    out_grad: Tensor
+    codes: Tensor
+    scale: Tensor
+    shift: Tensor | None
+
+    @property
+    def weight(self) -> Encoded:
+        return Encoded(self.codes, self.scale, self.shift)
+
+
+def _matrix(settings: Matrix | LinearSettings | DequantizeSettings) -> Matrix:
+    return Matrix(settings.format, settings.out_features, settings.in_features)
+
+
+def _checked(inputs: LinearInputs, format: str, out_features: int, in_features: int, float8: bool) -> LinearSettings:
+    checks.linear(inputs.x, inputs.weight, inputs.bias, format, out_features, in_features)
+    return LinearSettings(format, out_features, in_features, float8)
+
+
+def _contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _prepare_dequantize(codes: Tensor, scale: Tensor, shift: Tensor | None, *settings: Any) -> Run:
-    format, channels, depth, dtype = settings
-    weight, dtype = Encoded._make(_contiguous((codes, scale, shift))), getattr(torch, dtype)
-    checks.weight(*weight, format, channels, depth)
-    layout = Layout.of(weight, format, channels, depth)
-    if route([*weight, scale.new_empty(0, dtype=dtype)]) == "torch":
-        return lambda *weight: torch_path.whole(Encoded(*weight), layout, dtype)
-    from ninjaless.quant import kernel_path
-
-    run = kernel_path.prepare_dequantize(weight, layout, dtype)
-    return lambda *weight: run(*_contiguous(weight))
+def _dequantizes_by_kernel(weight: Encoded, layout: Layout, dtype: torch.dtype) -> bool:
+    sample = LinearInputs(weight.scale.new_empty(0, dtype=dtype), *weight, None)
+    return device.choose((PORTABLE, PYTORCH), weight.codes.device, Product(layout, 0, False), sample) is PORTABLE
 
 
-def _compute_dequantize(*arguments: Any) -> Tensor:
-    return _prepared_dequantize(*arguments[:-1], str(arguments[-1]).removeprefix("torch."))  # only a name is remembered
+class _Quantized(Op[Tensors, Settings, Tensor]):
+    stored_names = MappingProxyType({"out_features": "channels", "in_features": "depth"})
 
 
-def _compute_input_gradient(out_grad: Tensor, *arguments: Any) -> Tensor:
-    weight = Encoded(*arguments[:3])
-    if route([out_grad, *weight]) == "torch":
-        return torch_path.input_gradient(out_grad, weight, Layout.of(weight, *arguments[3:])).contiguous()
-    return (out_grad @ _compute_dequantize(*arguments, out_grad.dtype)).contiguous()
+class _Linear(_Quantized[LinearInputs, LinearSettings]):
+    has_gradients = True
+
+    def _product(self, inputs: LinearInputs, settings: LinearSettings) -> Product:
+        rows = math.prod(inputs.x.shape[:-1])
+        return Product(Layout.of(inputs.weight, *_matrix(settings)), rows, settings.float8 and rows > FLOAT8_ROWS)
+
+    def allocate(self, inputs: LinearInputs, settings: LinearSettings) -> Tensor:
+        return inputs.x.new_empty((*inputs.x.shape[:-1], settings.out_features))
+
+    def in_pytorch(self, inputs: LinearInputs, settings: LinearSettings) -> Tensor:
+        return pytorch.linear(self._product(inputs, settings), inputs)
+
+    def prepare(self, inputs: LinearInputs, settings: LinearSettings) -> Multiply:
+        product = self._product(inputs, _checked(inputs, *settings))  # an exported program comes here unchecked
+        backend = device.choose(BACKENDS, inputs.x.device, product._replace(rows=max(product.rows, 1)), inputs)
+        if backend is PYTORCH or not product.rows:
+            return PYTORCH.prepare(product, inputs)
+        if inputs.x.data_ptr() % VECTOR_BYTES == 0 and all(each is None or each.is_contiguous() for each in inputs):
+            return backend.prepare(product, inputs)
+
+        def packed(inputs: LinearInputs) -> LinearInputs:
+            x = inputs.x.clone(memory_format=torch.contiguous_format)
+            return LinearInputs(x, *_contiguous((*inputs.weight, inputs.bias)))
+
+        multiply = self.prepare(packed(inputs), settings)
+        return lambda inputs: multiply(packed(inputs))
+
+    def flops(self, inputs: LinearInputs, settings: LinearSettings) -> int:
+        return 2 * inputs.x.numel() * settings.out_features
+
+    def not_saved(self, inputs: LinearInputs) -> Container[str]:
+        """Only the codes are kept for the backward pass: neither the input nor a float weight."""
+        return "x", "bias"
+
+    def gradients(
+        self, inputs: LinearInputs, settings: LinearSettings, needed: Container[str], *results: Tensor
+    ) -> Gradients:
+        (out_grad,) = results
+        return {
+            "x": input_gradient(out_grad, inputs.weight, *_matrix(settings)) if "x" in needed else None,
+            "bias": out_grad.reshape(-1, settings.out_features).sum(0) if "bias" in needed else None,
+        }
 
 
-def _save(ctx: Any, arguments: Sequence[Any], _: Tensor) -> None:
-    """Only the codes are kept for the backward pass: neither the input nor a float weight."""
-    ctx.save_for_backward(*arguments[1:4])
-    ctx.matrix = arguments[5:8] if len(arguments) == 9 else arguments[4:]
+class _InputGradient(_Quantized[GradientInputs, Matrix]):
+    has_gradients = True
+
+    def allocate(self, inputs: GradientInputs, matrix: Matrix) -> Tensor:
+        return inputs.out_grad.new_empty((*inputs.out_grad.shape[:-1], matrix.in_features))
+
+    def in_pytorch(self, inputs: GradientInputs, matrix: Matrix) -> Tensor:
+        return pytorch.input_gradient(inputs.out_grad, inputs.weight, Layout.of(inputs.weight, *matrix)).contiguous()
+
+    def prepare(self, inputs: GradientInputs, matrix: Matrix) -> Callable[[GradientInputs], Tensor]:
+        if not _dequantizes_by_kernel(inputs.weight, Layout.of(inputs.weight, *matrix), inputs.out_grad.dtype):
+            return lambda inputs: self.in_pytorch(inputs, matrix)
+        decode = DEQUANTIZE.prepare(inputs.weight, DequantizeSettings(*matrix, inputs.out_grad.dtype))
+        return lambda inputs: (inputs.out_grad @ decode(inputs.weight)).contiguous()
+
+    def flops(self, inputs: GradientInputs, matrix: Matrix) -> int:
+        return 2 * inputs.out_grad.numel() * matrix.in_features
+
+    def not_saved(self, inputs: GradientInputs) -> Container[str]:
+        return ("out_grad",)
+
+    def gradients(self, inputs: GradientInputs, matrix: Matrix, needed: Container[str], *results: Tensor) -> Gradients:
+        return {"out_grad": LINEAR(LinearInputs(results[0], *inputs.weight, None), LinearSettings(*matrix, False))}
 
 
-def _linear_gradients(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-    x_grad = input_gradient(out_grad, ctx.saved_tensors, *ctx.matrix) if ctx.needs_input_grad[0] else None
-    bias_grad = out_grad.reshape(-1, ctx.matrix[1]).sum(0) if ctx.needs_input_grad[4] else None
-    return x_grad, None, None, None, bias_grad, *[None] * 4
+class _Dequantize(_Quantized[Encoded, DequantizeSettings]):
+    def allocate(self, weight: Encoded, settings: DequantizeSettings) -> Tensor:
+        return weight.codes.new_empty((settings.out_features, settings.in_features), dtype=settings.dtype)
+
+    def in_pytorch(self, weight: Encoded, settings: DequantizeSettings) -> Tensor:
+        return pytorch.whole(weight, Layout.of(weight, *_matrix(settings)), settings.dtype)
+
+    def prepare(self, weight: Encoded, settings: DequantizeSettings) -> Callable[[Encoded], Tensor]:
+        checks.weight(*weight, *_matrix(settings))
+        if not _dequantizes_by_kernel(weight, layout := Layout.of(weight, *_matrix(settings)), settings.dtype):
+            return lambda weight: self.in_pytorch(weight, settings)
+        decode = portable.prepare_dequantize(Encoded(*_contiguous(weight)), layout, settings.dtype)
+        return lambda weight: decode(Encoded(*_contiguous(weight)))
 
 
-def _second_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _linear(grad, *ctx.saved_tensors, None, *ctx.matrix, False), *[None] * 6
-
-
-_prepared_linear, _prepared_dequantize = Prepared(_prepare_linear, 5), Prepared(_prepare_dequantize, 3)
-_linear = define(
-    f"quantized_linear(Tensor x, {_WEIGHT}, Tensor? bias, {_MATRIX}, bool float8) -> Tensor",
-    _prepared_linear,
-    lambda x, *rest: x.new_empty((*x.shape[:-1], rest[5])),
-)
-_input_gradient = define(
-    f"quantized_linear_backward(Tensor out_grad, {_WEIGHT}, {_MATRIX}) -> Tensor",
-    _compute_input_gradient,
-    lambda out_grad, *rest: out_grad.new_empty((*out_grad.shape[:-1], rest[5])),
-)
-_dequantize = define(
-    f"dequantize({_WEIGHT}, {_MATRIX}, ScalarType dtype) -> Tensor",
-    _compute_dequantize,
-    lambda codes, *rest: codes.new_empty(rest[3:5], dtype=rest[5]),
-)
-_prepared_linear.with_autograd = differentiate(_linear, _save, _linear_gradients)
-differentiate(_input_gradient, _save, _second_gradients)
+LINEAR = _Linear("quantized_linear", LinearInputs, LinearSettings)
+INPUT_GRADIENT = _InputGradient("quantized_linear_backward", GradientInputs, Matrix)
+DEQUANTIZE = _Dequantize("dequantize", Encoded, DequantizeSettings)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ninjaless.quant.formats import Encoded, Format
-from ninjaless.runtime.arguments import ceil_div
 from ninjaless.runtime.ops import FLOATS
+from ninjaless.runtime.plans import ceil_div
 
 
 def keys_of(format: Format) -> tuple[str, ...]:

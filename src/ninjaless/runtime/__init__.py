@@ -1,1 +1,1 @@
-"""What every op family stands on: device facts, compiling, the cache, the launcher and op registration."""
+"""What every op family stands on: declaring ops, choosing a path, planning launches, and compiling."""

@@ -1,117 +1,85 @@
-"""Kernel arguments as data: what the compiler may assume of each, apart from the value that it has in one launch.
+"""A launch as data: a kernel, and what its compiler may assume of each argument, apart from that argument's value.
 
-A launch's arguments are a tree of tuples. Besides the classes here, a leaf may be a float (32 bits), an int (32 bits,
+The arguments are a tree of tuples. Besides the classes here, a leaf may be a float (32 bits), an int (32 bits, with
 nothing assumed, so that a new size compiles nothing) or None.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-VECTOR_BYTES = 16  # the widest load
-INT32_LIMIT = 2**31
 
-
-class Operand(NamedTuple):
-    """A tensor without its address: all that a plan may depend on."""
-
-    slot: int  # its place among the call's tensors
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    misalignment: int  # its address modulo VECTOR_BYTES
-
-    @property
-    def live_strides(self) -> tuple[int, ...]:
-        """The strides, with 0 for an axis of length 1, where torch's is arbitrary."""
-        return tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def span(self) -> int:
-        """Elements from the first to just past the last."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def row_alignment(self) -> int:
-        """The largest power of two of elements, up to a vector's, that divides the address of every row."""
-        itemsize = self.dtype.itemsize
-        return math.gcd(VECTOR_BYTES // itemsize, self.misalignment // itemsize, *self.live_strides[:-1])
-
-
-def facts_of(tensor: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]:
-    """An operand's fields after the slot."""
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES
-
-
-def has_aligned_rows(tensor: torch.Tensor) -> bool:
-    """Whether its last axis can be read a vector at a time."""
-    return tensor.stride(-1) == 1 and Operand(0, *facts_of(tensor)).row_alignment * tensor.itemsize == VECTOR_BYTES
-
-
-def need_wide_offsets(operands: Iterable[Operand | None]) -> bool:
-    return any(operand is not None and operand.span >= INT32_LIMIT for operand in operands)
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Constant:
-    """Compiled into the kernel."""
+    """Compiled into the kernel: a number, or a function for it to call."""
 
-    value: Any
+    value: object
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Integer:
     value: int
     multiple_of: int = 1
-    wide: bool = False
+    wide: bool = False  # 64 bits
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pointer:
-    operand: Operand
+    slot: int  # the tensor's place among the call's
+    dtype: torch.dtype
     multiple_of: int = 1  # in elements
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TensorMap:
-    """A TMA descriptor over an operand's memory, for Gluon kernels. `box` is what one copy moves."""
+    """A TMA descriptor over a tensor's memory. `box` is what one copy moves."""
 
-    operand: Operand
+    slot: int
+    dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
 
 
-def aligned_pointer(operand: Operand) -> Pointer:
-    """To a contiguous tensor."""
-    return Pointer(operand, math.gcd(VECTOR_BYTES, operand.misalignment) // operand.dtype.itemsize)
+class Divisor(NamedTuple):
+    """A divisor known at launch, with the reciprocal that turns a 20-instruction division into three."""
+
+    value: Any
+    reciprocal: Any  # None when the divisor is the constant 1
+    shift: Any
 
 
-def fixed_size(value: int, wide: bool = False) -> Integer:
-    """One of a layer's sizes. It is the same in every call, so the compiler may know what divides it."""
-    return Integer(value, math.gcd(value, 16), wide)
+class CudaKernel(NamedTuple):
+    """An `extern "C"` kernel that is named as its file. A launch's options are its macros.
+
+    It may include the `.cuh` files beside it and in `nvidia/include`. One that `starts_early` is a programmatic
+    dependent launch: it starts while the kernel before it still runs, and calls `wait_for_previous_kernel`.
+    """
+
+    source: Path
+    threads: int
+    shared_memory: int
+    starts_early: bool = False
 
 
-def constants(*values: Any) -> tuple[Constant, ...]:
-    return tuple(map(Constant, values))
+class Launch(NamedTuple):
+    kernel: Any  # a CudaKernel, or a Triton or Gluon function
+    programs: int  # thread blocks
+    arguments: tuple[object, ...]
+    options: Mapping[str, object]
+    tensors: Sequence[Any] = ()  # only in a rehearsal
 
 
-def ceil_div(a: Any, b: int) -> Any:
-    """For ints and integer tensors alike."""
-    return -(-a // b)
+Leaf = Constant | Integer | Pointer | TensorMap | int | float | None
+Place = tuple[int, ...]  # the indices that lead to a leaf
 
 
-def power_of_two_above(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def leaves(tree: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Each leaf in order, with the indices that lead to it."""
+def leaves(tree: tuple[Any, ...], path: Place = ()) -> Iterator[tuple[Place, Leaf]]:
     for index, node in enumerate(tree):
         if isinstance(node, tuple):
             yield from leaves(node, (*path, index))
@@ -119,6 +87,6 @@ def leaves(tree: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[
             yield (*path, index), node
 
 
-def map_leaves(function: Any, tree: tuple[Any, ...]) -> tuple[Any, ...]:
+def map_leaves(function: Callable[[Leaf], object], tree: tuple[Any, ...]) -> tuple[object, ...]:
     mapped = (map_leaves(function, node) if isinstance(node, tuple) else function(node) for node in tree)
     return type(tree)(*mapped) if hasattr(tree, "_fields") else tuple(mapped)

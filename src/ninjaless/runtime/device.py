@@ -1,4 +1,4 @@
-"""Facts about GPUs, and whether kernels can run on a device at all."""
+"""What a device can run, and which of an op's backends a call therefore takes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ import functools
 import importlib
 import os
 import sys
-from typing import NamedTuple
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from packaging.version import Version
 
-from ninjaless.runtime import nvrtc
+from ninjaless.runtime import internals, paths
+from ninjaless.runtime.arguments import Launch
+from ninjaless.runtime.nvidia import nvrtc
 
 OLDEST_ARCH = 80
 OLDEST_TRITON = (3, 3)
@@ -19,20 +24,24 @@ OLDEST_GLUON = (3, 6)
 
 # Triton reads this when a kernel is defined, so it cannot change within a process.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+# For tests and benchmarks: plan and compile for this older card, and run its PTX on the GPU that is present.
+AS_ARCH_VARIABLE = "NINJALESS_AS_ARCH"
+AS_ARCH = os.environ.get(AS_ARCH_VARIABLE)
 
 _TRITON_OF_TORCH = {7: "3.3", 8: "3.4", 9: "3.5", 10: "3.6", 11: "3.6", 12: "3.7", 13: "3.7", 14: "3.8"}
+_warned: set[str] = set()
 
 
 class Gpu(NamedTuple):
-    """All that a tile rule may know about a card."""
+    """All that a rule may know about a card."""
 
     arch: int
     shared_memory: int  # bytes that one block may opt in to
-    processors: int
+    sm_count: int
 
     @property
-    def is_roomy(self) -> bool:
-        """Whether it has the shared memory of data-center GPUs since Hopper."""
+    def has_large_shared_memory(self) -> bool:
+        """As data-center GPUs have since Hopper."""
         return self.shared_memory >= 200 * 1024
 
 
@@ -50,14 +59,45 @@ KNOWN_GPUS = {
 }
 
 
-@functools.cache
+class Rehearsal(NamedTuple):
+    gpu: Gpu
+    launches: list[Launch]
+
+    def add(self, launch: Launch, tensors: Sequence[object]) -> None:
+        self.launches.append(launch._replace(tensors=tensors))
+
+
+@contextmanager
+def rehearse(gpu: Gpu) -> Iterator[list[Launch]]:
+    """Route calls, even on CPU tensors, as if to `gpu`, and collect their launches in place of running them."""
+    token = paths.dry_run.set(rehearsal := Rehearsal(gpu, []))
+    try:
+        yield rehearsal.launches
+    finally:
+        paths.dry_run.reset(token)
+
+
 def gpu_of(device: torch.device) -> Gpu:
+    """The GPU that plans for tensors on this device are made for."""
+    return rehearsal.gpu if isinstance(rehearsal := paths.dry_run.get(), Rehearsal) else _gpu_of(device)
+
+
+@functools.cache
+def _gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return KNOWN_GPUS[OLDEST_ARCH]  # what Triton's interpreter stands in for
-    from ninjaless.runtime import driver
+    from ninjaless.runtime.nvidia import driver
 
     card = torch.cuda.get_device_properties(device)
-    return Gpu(10 * card.major + card.minor, driver.shared_memory_limit(device.index), card.multi_processor_count)
+    gpu = Gpu(10 * card.major + card.minor, driver.shared_memory_limit(device.index), card.multi_processor_count)
+    if not AS_ARCH:
+        return gpu
+    # From sm_90 on, PTX uses instructions that only its own generation has.
+    older = {str(arch): known for arch, known in KNOWN_GPUS.items() if arch < min(gpu.arch, 90)}
+    older = {name: known for name, known in older.items() if known.shared_memory <= gpu.shared_memory}
+    if AS_ARCH not in older:
+        raise ValueError(f"{AS_ARCH_VARIABLE} is {AS_ARCH!r}; on this GPU use one of {list(older)}, or unset it")
+    return older[AS_ARCH]._replace(sm_count=gpu.sm_count)
 
 
 @functools.cache
@@ -111,17 +151,22 @@ def cuda_obstacle(device: torch.device) -> str | None:
     return None
 
 
-@functools.cache
 def own_cuda_obstacle(device: torch.device) -> str | None:
     """The same for ninjaless's own, which use instructions that came with CUDA 12."""
+    if isinstance(paths.dry_run.get(), Rehearsal):
+        return None
     if obstacle := cuda_obstacle(device):
         return obstacle
     return None if nvrtc.toolkit().version >= (12, 0) else "this kernel needs a torch built for CUDA 12 or later"
 
 
-@functools.cache
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on this device, or None if they can."""
+    return None if isinstance(paths.dry_run.get(), Rehearsal) else _triton_obstacle(device)
+
+
+@functools.cache
+def _triton_obstacle(device: torch.device) -> str | None:
     if INTERPRETING and device.type == "cpu":
         return None
     if obstacle := _launch_obstacle(device):
@@ -131,13 +176,47 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-@functools.cache
 def hopper_obstacle(device: torch.device) -> str | None:
     """Why Gluon kernels for Hopper cannot run on this device, or None if they can."""
     if obstacle := triton_obstacle(device):
         return obstacle
     if (arch := gpu_of(device).arch) != 90:
         return f"the Hopper kernel needs sm_90 and this GPU is sm_{arch}"
-    if triton_release() < OLDEST_GLUON:
+    if triton_release() < OLDEST_GLUON or not internals.gluon_source():
         return "the Hopper kernel needs Triton 3.6, which comes with torch 2.10 and later"
     return None
+
+
+class Backend(Protocol):
+    """One way to compute an op. Each family adds the methods that do the work."""
+
+    path: str  # one of `paths.PATHS`
+
+    def obstacle(self, *call: Any, **_: Any) -> str | None:
+        """Why it cannot take this call, with the remedy if there is one; or None."""
+
+
+Chosen = TypeVar("Chosen", bound=Backend)
+
+
+def choose(backends: Sequence[Chosen], device: torch.device, *call: object) -> Chosen:
+    """The forced backend, or else the first that takes the call. They are listed fastest first, and PyTorch's last."""
+    forced = paths.override and paths.forced()
+    reason = "it is the fastest for this call"
+    if forced and (wanted := [backend for backend in backends if backend.path == forced]):
+        chosen, reason = wanted[0], "it is forced"
+        if obstacle := chosen.obstacle(*call):
+            raise RuntimeError(
+                f"The {forced!r} path is forced, but {obstacle}. Drop force_path() or unset {paths.VARIABLE}."
+            )
+    else:
+        for chosen in backends:
+            if not (obstacle := chosen.obstacle(*call)):
+                break
+            reason = obstacle
+    if paths.dry_run.get() is paths.Answer:
+        raise paths.Answer(chosen.path, reason)
+    if chosen.path == "torch" != forced and device.type != "cpu" and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"ninjaless is using its slower PyTorch path: {reason}.", stacklevel=2)
+    return chosen

@@ -1,88 +1,243 @@
-"""Registering functions as PyTorch ops, so that autograd, torch.compile and torch.export see them."""
+"""Declaring an op. Its schema, its quick eager call, its autograd and its behaviour under PyTorch's tools follow."""
 
 from __future__ import annotations
 
+import marshal
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from packaging.version import Version
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ninjaless.runtime import internals, paths
 
 if Version(torch.__version__).release < (2, 4):
     raise ImportError(f"ninjaless's ops need torch 2.4 or later, not {torch.__version__}; run: pip install -U torch")
 
+Tensors = TypeVar("Tensors", bound=tuple[Any, ...])
+Settings = TypeVar("Settings", bound=tuple[Any, ...])
+Result = TypeVar("Result")
+Gradients = Mapping[str, Tensor | None]  # by the name of the input
+SymInt = int | torch.SymInt  # a size that may change without torch.compile starting again
+
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FLOATS = (*_AUTOCAST_DTYPES, torch.float64)
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    torch.dtype: "ScalarType",
+    SymInt: "SymInt",
+    **{kind: kind.__name__ for kind in (bool, int, float, str)},
+    tuple[int, ...]: "int[]",
+    tuple[bool, ...]: "bool[]",
+}
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_PREPARED = 4096
 _library = torch.library.Library("ninjaless", "DEF")
+_flop_formulas: dict[object, Callable[..., int]] = {}
 
 
-def define(schema: str, compute: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """Define an op that returns fresh tensors. `allocate` makes them, unfilled, for tracing."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ninjaless::{name}", allocate, lib=_library)
-    return getattr(torch.ops.ninjaless, name).default
+class Op(ABC, Generic[Tensors, Settings, Result]):
+    """An op over a NamedTuple of tensors and one of settings, which returns fresh tensors.
 
-
-def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Give an op its derivative: `save(ctx, inputs, output)`, then `backward(ctx, *output_gradients)`.
-
-    This is `torch.library.register_autograd` less the 20 microseconds that it spends on flattening arguments.
-    Returns a way past the dispatcher, which takes the op's inputs and then a function of none that computes it.
+    A small kernel runs in less time than Python takes to check and plan it. So when nothing in PyTorch but autograd
+    watches, a call skips the dispatcher and reuses what `prepare` made for the last one like it.
     """
 
-    def below_autograd(*inputs: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*inputs)
+    results: ClassVar[int] = 1
+    stored_names: ClassVar[Mapping[str, str]] = {}  # of fields that exported programs know by another name
+    has_gradients: ClassVar[bool] = False  # if not, autograd sees the PyTorch twin
+    saves_results: ClassVar[bool] = False
+    sizes_repeat: ClassVar[bool] = True  # if not, remembering calls would only fill memory
+    checked_tensors: ClassVar[int | None] = None  # the first so many; the others are our own, and need no gradient
 
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = inputs[-1]()
-        if isinstance(output, torch.Tensor) and output._is_view():  # autograd would forbid changing it in place
-            output = output.detach()
-        save(ctx, inputs[:-1], output)
-        return output
+    def __init__(self, name: str, tensors: type[Tensors], settings: type[Settings]) -> None:
+        self.tensors: Any = tensors
+        self.settings: Any = settings
+        self._prepared: dict[Hashable, tuple[Callable[[Tensors], Result], Settings]] = {}
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(lambda *given: (*backward(*given), None))}
-    function: Any = type(op.overloadpacket.__name__, (torch.autograd.Function,), methods)
+        fields = typing.get_type_hints(tensors) | typing.get_type_hints(settings)
+        arguments = (f"{_SCHEMA_TYPES[kind]} {self.stored_names.get(field, field)}" for field, kind in fields.items())
+        schema = f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self.results)})"
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.registered = getattr(torch.ops.ninjaless, name).default
+        _library.impl(name, self._compute, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, lambda *flat: self.allocate(*self._named(flat)), lib=_library)
+        _flop_formulas[self.registered.overloadpacket] = lambda *flat, **_: self.flops(*self._named(flat))
+        if self.has_gradients:
+            self._register_autograd(name)
 
-    def dispatch(*inputs: Any) -> Any:
-        if is_recorded(inputs):
-            return function.apply(*inputs, lambda: below_autograd(*inputs))
-        return below_autograd(*inputs)
+    @abstractmethod
+    def allocate(self, tensors: Tensors, settings: Settings) -> Result:
+        """The results, unfilled."""
 
-    _library.impl(op, dispatch, "Autograd")
-    return function.apply
+    @abstractmethod
+    def in_pytorch(self, tensors: Tensors, settings: Settings) -> Result:
+        """The PyTorch twin: the same results from differentiable operations, for torch.func and ONNX."""
+
+    @abstractmethod
+    def prepare(self, tensors: Tensors, settings: Settings) -> Callable[[Tensors], Result]:
+        """Choose a backend and plan its launches. This may depend on all but the tensors' contents and addresses."""
+
+    def flops(self, tensors: Tensors, settings: Settings) -> int:
+        return 0
+
+    def not_saved(self, tensors: Tensors) -> Container[str]:
+        """The inputs that `gradients` can do without."""
+        return ()
+
+    def gradients(self, tensors: Tensors, settings: Settings, needed: Container[str], *results: Any) -> Gradients:
+        """`results` holds the op's results if it saves them, and then their gradients."""
+        raise NotImplementedError
+
+    def on_dtensors(self, tensors: Tensors, settings: Settings) -> Result:
+        return self.registered(*tensors, *settings)
+
+    def __call__(self, tensors: Tensors, options: Any, check: Callable[..., Settings] | None = None) -> Result:
+        """`options` are the settings, or else what a user passed, of which `check(tensors, *options)` makes them."""
+        given = tensors[: self.checked_tensors]
+        if not _is_unwatched(given):
+            return self._dispatch(tensors, check(tensors, *options) if check else options)
+        run, settings = self._find(tensors, options, check)
+        if not _is_recorded(given):
+            return run(tensors)
+        if not self.has_gradients:
+            return self.in_pytorch(tensors, settings)
+        return self._with_autograd(*tensors, (run, tensors, settings))
+
+    def _dispatch(self, tensors: Tensors, settings: Settings) -> Result:
+        if is_distributed(tensors[0]):
+            return self.on_dtensors(tensors, settings)
+        if must_decompose(tensors) or (not self.has_gradients and _is_recorded(tensors)):
+            return self.in_pytorch(tensors, settings)
+        if not is_compiling():
+            internals.teach_flop_counters(_flop_formulas)
+        return self.registered(*tensors, *settings)
+
+    def _find(self, tensors: Tensors, options: Any, check: Any) -> tuple[Callable[[Tensors], Result], Settings]:
+        key = _key(tensors, options, check) if self.sizes_repeat and not paths.dry_run.get() else None
+        if found := self._prepared.get(key):
+            return found
+        settings = check(tensors, *options) if check else options
+        found = self.prepare(tensors, settings), settings
+        if key is not None:
+            if len(self._prepared) >= _MOST_PREPARED:
+                self._prepared.clear()
+            self._prepared[key] = found
+        return found
+
+    def _named(self, flat: Sequence[object]) -> tuple[Tensors, Settings]:
+        """The dispatcher passes arguments by position, and leaves out trailing ones that have their defaults."""
+        count = len(self.tensors._fields)
+        settings = [tuple(each) if isinstance(each, list) else each for each in flat[count:]]
+        return self.tensors(*flat[:count]), self.settings(*settings)
+
+    def _compute(self, *flat: object) -> object:
+        tensors, settings = self._named(flat)
+        result: Any = self._find(tensors, settings, None)[0](tensors)
+        if self.results == 1:
+            return result
+        return tuple([tensors[0].new_empty(0) if each is None else each for each in result])  # a schema has no None
+
+    def _register_autograd(self, name: str) -> None:
+        names = self.tensors._fields
+
+        def save(ctx: Any, tensors: Tensors, settings: Settings, result: Any) -> None:
+            dropped = self.not_saved(tensors)
+            kept = [None if name in dropped else each for name, each in zip(names, tensors, strict=True)]
+            ctx.save_for_backward(*kept, *(result if self.saves_results else ()))
+            ctx.set_materialize_grads(self.results == 1)
+            ctx.settings = settings
+
+        def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            saved, is_needed = ctx.saved_tensors, ctx.needs_input_grad
+            needed = {name for name, need in zip(names, is_needed, strict=False) if need}
+            tensors = self.tensors._make(saved[: len(names)])
+            grads = self.gradients(tensors, ctx.settings, needed, *saved[len(names) :], *result_grads)
+            return *[grads.get(name) if name in needed else None for name in names], *[None] * len(
+                is_needed[len(names) :]
+            )
+
+        def forward(ctx: Any, *inputs: Any) -> Result:
+            run, tensors, settings = inputs[-1]
+            save(ctx, tensors, settings, result := run(tensors))
+            return result
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._with_autograd = typing.cast(Any, type(name, (torch.autograd.Function,), methods)).apply
+
+        def autograd_kernel(*flat: object) -> Result:
+            """`torch.library.register_autograd`, less the 20 microseconds that it spends on flattening arguments."""
+
+            def run(_: Tensors) -> Result:
+                with internals.below_autograd():
+                    return self.registered(*flat)
+
+            tensors, settings = self._named(flat)
+            internals.teach_flop_counters(_flop_formulas)  # an exported program comes straight here
+            return self._with_autograd(*tensors, (run, tensors, settings)) if _is_recorded(tensors) else run(tensors)
+
+        if internals.below_autograd:
+            _library.impl(name, autograd_kernel, "Autograd")
+        else:
+            torch.library.register_autograd(
+                self.registered,
+                backward,
+                setup_context=lambda ctx, inputs, output: save(ctx, *self._named(inputs), output),
+                lib=_library,
+            )
 
 
-def is_recorded(inputs: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and True in [getattr(each, "requires_grad", False) for each in inputs]
+def _is_unwatched(tensors: Sequence[Any]) -> bool:
+    """Whether the tensors are ordinary memory, and nothing in PyTorch but autograd wants to see the call."""
+    if is_compiling():
+        return False
+    for ask, idle in internals.WATCHERS:
+        if ask() != idle:
+            return False
+    try:
+        for each in tensors:  # meta tensors, and autograd's lazy zeros, have a null address
+            if each is not None and (
+                type(each) not in _PLAIN or each.is_neg() or (not each.data_ptr() and each.numel())
+            ):
+                return False
+    except RuntimeError:  # a batched gradient has none at all
+        return False
+    return True
 
 
-def must_decompose() -> bool:
+def _key(tensors: Sequence[Any], options: Any, check: object) -> Hashable:
+    try:
+        layouts = [t if t is None else (t.dtype, t.shape, t.stride(), t.device, t.data_ptr() & 15) for t in tensors]
+        # Unlike a hash, marshal takes a user's lists and tells 1 from True. It refuses what it cannot look into.
+        return check, paths.override, marshal.dumps(options, 2) if check else options, *layouts
+    except (ValueError, RuntimeError):  # such options, or a tensor with no strides
+        return None
+
+
+def _is_recorded(tensors: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and True in [each is not None and each.requires_grad for each in tensors]
+
+
+def must_decompose(tensors: Sequence[object]) -> bool:
     """Whether the caller's transform needs plain PyTorch ops: torch.func, forward-mode autograd or ONNX export."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or _is_exporting_to_onnx()
-    )
+    return internals.is_transformed(tensors) or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
 
 
-def _is_exporting_to_onnx() -> bool:
-    """Asking takes microseconds, so only while something traces."""
-    traces = torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
-    return bool(traces and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
-
-
-def is_distributed(tensor: torch.Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     """Whether it is a DTensor. Importing that class takes a second, which only those who use it should pay."""
-    return type(tensor) is not torch.Tensor and type(tensor).__name__ == "DTensor"
+    return type(tensor) is not Tensor and type(tensor).__name__ == "DTensor"
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """Cast tensors as autocast would a matrix product's operands. The first decides which device's setting applies."""
-    kind = tensors[0].device.type if isinstance(tensors[0], torch.Tensor) else "meta"
+    kind = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
     dtype = torch.get_autocast_dtype(kind)
-    return tuple(t.to(dtype) if isinstance(t, torch.Tensor) and t.dtype in _AUTOCAST_DTYPES else t for t in tensors)
+    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in _AUTOCAST_DTYPES else t for t in tensors)

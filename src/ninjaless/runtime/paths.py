@@ -1,13 +1,12 @@
-"""Which implementation a call takes, why, and how a user overrides that."""
+"""The names of the paths that a call may take, and how a user asks which, or overrides the choice."""
 
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 PATHS = ("hopper", "cuda", "triton", "torch")
 VARIABLE = "NINJALESS_PATH"
@@ -20,8 +19,13 @@ class Route(NamedTuple):
     reason: str
 
 
-class _Answer(BaseException):
+class Answer(BaseException):
     """Carries a route out of a call that `which_path` began, before anything is launched."""
+
+
+override = os.environ.get(VARIABLE) or None  # checked at its first use, so that the package still imports
+# Set while calls launch nothing and must not be remembered: to `Answer` by `which_path`, or by `device.rehearse`.
+dry_run: ContextVar[object] = ContextVar("dry_run", default=None)
 
 
 def _checked(path: str | None, source: str) -> str | None:
@@ -30,9 +34,8 @@ def _checked(path: str | None, source: str) -> str | None:
     return path
 
 
-_forced = os.environ.get(VARIABLE) or None  # checked at its first use, so that the package imports
-_asking = ContextVar("asking", default=False)
-_warned: set[str] = set()
+def forced() -> str | None:
+    return _checked(override, VARIABLE)
 
 
 @contextmanager
@@ -41,52 +44,21 @@ def force_path(path: str | None) -> Iterator[None]:
 
     It holds for the whole process, because autograd runs backward passes on threads of its own.
     """
-    global _forced
-    previous, _forced = _forced, _checked(path, "path")
+    global override
+    previous, override = override, _checked(path, "path")
     try:
         yield
     finally:
-        _forced = previous
+        override = previous
 
 
-def forced() -> str | None:
-    return _checked(_forced, VARIABLE)
-
-
-def is_being_asked() -> bool:
-    return _asking.get()
-
-
-def which_path(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Route:
+def which_path(function: Callable[..., object], /, *args: object, **kwargs: object) -> Route:
     """Say which path the first ninjaless op in `function(*args, **kwargs)` would take, without running that op."""
-    token = _asking.set(True)
+    token = dry_run.set(Answer)
     try:
         function(*args, **kwargs)
-    except _Answer as answer:
+    except Answer as answer:
         return Route(*answer.args)
     finally:
-        _asking.reset(token)
+        dry_run.reset(token)
     raise ValueError(f"function {function!r} called no ninjaless op; pass an op, or a module that uses one")
-
-
-def choose_path(obstacles: Mapping[str, str | None], *, on_gpu: bool) -> str:
-    """Pick the first path with no obstacle. `obstacles` lists an op's kernel paths, fastest first."""
-    if forced() is not None and _forced and obstacles.get(_forced):
-        raise RuntimeError(
-            f"The {_forced!r} path is forced, but {obstacles[_forced]}. Drop force_path() or unset {VARIABLE}."
-        )
-    if _forced is not None and _forced in (*obstacles, "torch"):
-        path, reason = _forced, "it is forced"
-    else:
-        path, reason = "torch", "it is the fastest for this call"
-        for candidate, obstacle in obstacles.items():
-            if obstacle is None:
-                path = candidate
-                break
-            reason = obstacle
-    if _asking.get():
-        raise _Answer(path, reason)
-    if on_gpu and path == "torch" != _forced and reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"ninjaless is using its slower PyTorch path: {reason}.", stacklevel=2)
-    return path

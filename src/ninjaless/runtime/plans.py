@@ -1,229 +1,176 @@
-"""From tensors to a running kernel.
+"""From tensors to a launch.
 
-A plan is a pure function of a GPU's facts and of operands without addresses, which returns a `Launch`. Its result is
-bound to a cubin once; a repeated call only writes new addresses. Cross-compiling and the interpreter use it too.
+A plan is a pure function of a GPU's facts and of tensors without their addresses, which returns a `Launch`. That is
+bound to a cubin once; a repeated call only writes new addresses. Cross-compiling and the interpreter use plans too.
 """
 
 from __future__ import annotations
 
 import functools
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from ninjaless.runtime.arguments import (
-    INT32_LIMIT,
-    VECTOR_BYTES,
-    Constant,
-    Integer,
-    Operand,
-    Pointer,
-    TensorMap,
-    aligned_pointer,
-    facts_of,
-    leaves,
-    map_leaves,
-)
-from ninjaless.runtime.cubin import Cubin, Shape, parameter_sizes
-from ninjaless.runtime.cuda_compiler import CudaKernel
-from ninjaless.runtime.device import Gpu, gpu_of
-from ninjaless.runtime.paths import VARIABLE
+from ninjaless.runtime import interpreter, paths
+from ninjaless.runtime.arguments import Constant, Divisor, Integer, Launch, Pointer, TensorMap
+from ninjaless.runtime.device import Gpu, Rehearsal, gpu_of
+from ninjaless.runtime.nvidia import binding
 
-Run = Callable[[Sequence[Any]], None]
-_SCRATCH_POINTERS = 2  # at most; Triton appends one or two, by release
+VECTOR_BYTES = 16  # the widest load
+INT32_LIMIT = 2**31
+ONE = Divisor(Constant(1), None, None)
+
+Launcher = Callable[[Sequence[Any]], None]  # takes tensors laid out like those that it was planned for
+Count = TypeVar("Count", int, Tensor)
+_Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    programs: int
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
+class Operand(NamedTuple):
+    """A tensor without its address: all that a plan may depend on."""
 
-    def compile(self, arch: int) -> Cubin:
-        if isinstance(self.kernel, CudaKernel):
-            return self.kernel.compile(self.options, arch)
-        from ninjaless.runtime.triton_compiler import cubin_for  # imports Triton
+    slot: int  # its place among the call's tensors
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int  # its address modulo VECTOR_BYTES
 
-        return cubin_for(self.kernel, self.arguments, self.options, arch)
+    @property
+    def live_strides(self) -> list[int]:
+        """The strides, with 0 for an axis of length 1, where torch's is arbitrary."""
+        return [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
 
-    def parameters(self, cubin: Cubin) -> list[bytes | str]:
-        """The launcher's view of the arguments. Addresses vary; everything else is packed here, once."""
-        if isinstance(self.kernel, CudaKernel):  # it takes a tensor map without the sizes that Triton appends
-            return [_packed(leaf)[0] for _, leaf in leaves(self.arguments)]
-        parameters = [parameter for _, leaf in leaves(self.arguments) for parameter in _packed(leaf)]
-        unfilled = len(parameter_sizes(cubin.image, cubin.symbol)) - len(parameters)
-        return parameters + [bytes(8)] * min(unfilled, _SCRATCH_POINTERS)
+    @property
+    def span(self) -> int:
+        """Elements from the first to just past the last."""
+        return 1 + sum([(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)])
+
+    @property
+    def row_alignment(self) -> int:
+        """The largest power of two of elements, up to a vector's, that divides the address of every row."""
+        itemsize = self.dtype.itemsize
+        return math.gcd(VECTOR_BYTES // itemsize, self.misalignment // itemsize, *self.live_strides[:-1])
+
+    def pointer(self, multiple_of: int = 1) -> Pointer:
+        return Pointer(self.slot, self.dtype, multiple_of)
+
+    def aligned_pointer(self) -> Pointer:
+        """For a contiguous tensor: tells the compiler all the alignment that its address has."""
+        return self.pointer(math.gcd(VECTOR_BYTES, self.misalignment) // self.dtype.itemsize)
+
+    def tensor_map(self, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> TensorMap:
+        return TensorMap(self.slot, self.dtype, shape, strides, box)
 
 
-_rehearsal: ContextVar[tuple[Gpu, list[Launch]] | None] = ContextVar("rehearsal", default=None)
+def _layout(tensor: Tensor) -> _Layout:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES
 
 
-@contextmanager
-def rehearse(gpu: Gpu) -> Iterator[list[Launch]]:
-    """Collect what would be launched on `gpu`, and launch nothing. Tensors may be on the meta device."""
-    launches: list[Launch] = []
-    token = _rehearsal.set((gpu, launches))
-    try:
-        yield launches
-    finally:
-        _rehearsal.reset(token)
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether its last axis can be read a vector at a time."""
+    return tensor.stride(-1) == 1 and Operand(0, *_layout(tensor)).row_alignment * tensor.itemsize == VECTOR_BYTES
 
 
-def gpu_for(device: torch.device) -> Gpu:
-    """The GPU that plans for tensors on this device will be given."""
-    rehearsal = _rehearsal.get()
-    return rehearsal[0] if rehearsal else gpu_of(device)
+def need_wide_offsets(operands: Iterable[object]) -> bool:
+    return any(isinstance(operand, Operand) and operand.span >= INT32_LIMIT for operand in operands)
+
+
+def fixed_size(value: int, wide: bool = False) -> Integer:
+    """One of a layer's sizes. It is the same in every call, so the compiler may know what divides it."""
+    return Integer(value, math.gcd(value, 16), wide)
+
+
+def constants(*values: object) -> tuple[Constant, ...]:
+    return tuple(map(Constant, values))
+
+
+def divisor(value: int) -> Divisor:
+    value = max(value, 1)
+    shift = (value - 1).bit_length()
+    reciprocal = ceil_div(1 << (31 + shift), value)  # exact for dividends under 2 ** 31
+    return Divisor(value, reciprocal - (1 << 32), shift)  # the same 32 bits, as a signed integer
+
+
+def ceil_div(a: Count, b: int) -> Count:
+    return -(-a // b)
+
+
+def power_of_two_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()
 
 
 class Planned:
     """A kernel, by its `plan(gpu, operands, *settings)`. Call it with `(tensors, *settings)`.
 
-    `tensors` is a tuple, in which all but the first may be None; `operands` is one of the same class. Settings must
-    be hashable.
+    `tensors` is a tuple, in which all but the first may be None, and the last a tuple of more. `operands` is one of
+    the same class. Settings must be hashable.
     """
 
     def __init__(self, plan: Callable[..., Launch]) -> None:
         self._plan = plan
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    def __call__(self, tensors: tuple[Any, ...], *settings: Any) -> None:
+    def __call__(self, tensors: tuple[Any, ...], *settings: Hashable) -> None:
         self.prepare(tensors, *settings)(tensors)
 
-    def prepare(self, tensors: tuple[Any, ...], *settings: Any) -> Run:
+    def prepare(self, tensors: tuple[Any, ...], *settings: Hashable) -> Launcher:
         """The launch for any tensors laid out like these. A meta tensor stands for one that will be allocated."""
-        call = type(tensors), tuple([None if tensor is None else facts_of(tensor) for tensor in tensors]), settings
-        if rehearsal := _rehearsal.get():
-            return lambda _: rehearsal[1].append(self._launch(rehearsal[0], *call))
-        assert not tensors[0].is_meta, "the first tensor names the device"
-        try:
-            return self._bound(tensors[0].device, *call)
-        except Exception as error:
-            raise _failure(self._plan.__name__, error) from error
+        more = len(tensors[-1]) if isinstance(tensors[-1], tuple) else None
+        flat = tensors if more is None else (*tensors[:-1], *tensors[-1])
+        call = type(tensors), more, tuple([None if each is None else _layout(each) for each in flat]), settings
+        if isinstance(rehearsal := paths.dry_run.get(), Rehearsal):
+            launcher: Launcher = functools.partial(rehearsal.add, self._launch(rehearsal.gpu, *call))
+        else:
+            assert not tensors[0].is_meta, "the first tensor names the device"
+            launcher = self._bound(tensors[0].device, *call)
+        return (lambda tensors: launcher((*tensors[:-1], *tensors[-1]))) if more else launcher
 
-    def _launch(self, gpu: Gpu, kind: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) -> Launch:
-        operands = (facts and Operand(slot, *facts) for slot, facts in enumerate(described))
+    def _launch(
+        self, gpu: Gpu, kind: type, more: int | None, layouts: Sequence[_Layout | None], settings: Sequence[object]
+    ) -> Launch:
+        operands: list[object] = [layout and Operand(slot, *layout) for slot, layout in enumerate(layouts)]
+        if more is not None:
+            operands[len(operands) - more :] = [tuple(operands[len(operands) - more :])]
         return self._plan(gpu, getattr(kind, "_make", tuple)(operands), *settings)
 
-    def _bind(self, device: torch.device, *call: Any) -> Run:
+    def _bind(self, device: torch.device, *call: Any) -> Launcher:
         launch = self._launch(gpu_of(device), *call)
         if launch.programs >= INT32_LIMIT:
             raise ValueError(f"the input needs {launch.programs} thread blocks, over CUDA's limit; split the batch")
         if not launch.programs:
             return lambda _: None
-        return _on_gpu(launch, device) if device.type == "cuda" else functools.partial(_interpret, launch)
+        return binding.bind(launch, device) if device.type == "cuda" else functools.partial(interpreter.run, launch)
 
 
-class Resizable:
+class Unplanned:
     """A kernel whose sizes change with every call, so that a plan for each would never be used twice.
 
     Call it with `(programs, tensors, sizes, *settings)`. Its arguments are the tensors, contiguous or None; the sizes,
-    of which nothing is assumed; and those that `plan(gpu, *settings)` returns, beside the compiler's options.
+    of which nothing is assumed; and those that `fixed(*settings)` returns, beside the compiler's options.
     """
 
-    def __init__(self, kernel: Any, plan: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]) -> None:
-        self._kernel, self._plan = kernel, plan
+    def __init__(self, kernel: object, fixed: Callable[..., tuple[Sequence[object], Mapping[str, object]]]) -> None:
+        self._kernel, self._fixed = kernel, fixed
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: Any) -> None:
+    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: Hashable) -> None:
         if not programs:
             return
         kinds = tuple([None if each is None else (each.dtype, each.data_ptr() % VECTOR_BYTES) for each in tensors])
-        if rehearsal := _rehearsal.get():
-            rehearsal[1].append(self._launch(rehearsal[0], programs, kinds, sizes, settings))
-        elif not tensors[0].is_cuda:
-            _interpret(self._launch(gpu_of(tensors[0].device), programs, kinds, sizes, settings), tensors)
+        if isinstance(rehearsal := paths.dry_run.get(), Rehearsal):
+            rehearsal.add(self._launch(programs, kinds, sizes, settings), tensors)
+        elif tensors[0].is_cuda:
+            self._bound(tensors[0].get_device(), kinds, len(sizes), settings)(programs, tensors, sizes)
         else:
-            try:
-                start, rest_of_shape = self._bound(tensors[0].get_device(), kinds, len(sizes), settings)
-                addresses = [each.data_ptr() for each in tensors if each is not None]
-                start(programs.to_bytes(4, "little") + rest_of_shape, *addresses, *sizes)
-            except Exception as error:
-                raise _failure(self._kernel.__name__, error) from error
+            interpreter.run(self._launch(programs, kinds, sizes, settings), tensors)
 
-    def _launch(self, gpu: Gpu, programs: int, kinds: Sequence[Any], sizes: Sequence[int], settings: Any) -> Launch:
-        fixed, options = self._plan(gpu, *settings)
-        pointers = (
-            kind and aligned_pointer(Operand(slot, kind[0], (), (), kind[1])) for slot, kind in enumerate(kinds)
-        )
+    def _launch(self, programs: int, kinds: Sequence[Any], sizes: Sequence[int], settings: Sequence[object]) -> Launch:
+        fixed, options = self._fixed(*settings)
+        operands = [kind and Operand(slot, kind[0], (), (), kind[1]) for slot, kind in enumerate(kinds)]
+        pointers = [operand and operand.aligned_pointer() for operand in operands]
         return Launch(self._kernel, programs, (*pointers, *sizes, *fixed), options)
 
-    def _bind(self, index: int, kinds: Sequence[Any], size_count: int, settings: Any) -> tuple[Any, bytes]:
-        from ninjaless.runtime.launcher import launcher
-
-        gpu = gpu_of(torch.device("cuda", index))
-        launch = self._launch(gpu, 0, kinds, [0] * size_count, settings)
-        cubin = launch.compile(gpu.arch)
-        varying = ["Q" for kind in kinds if kind] + ["i"] * size_count
-        start = launcher(cubin.image, cubin.symbol, index, varying + launch.parameters(cubin)[len(varying) :])
-        return start, Shape((0, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory).packed()[4:]
-
-
-def _failure(kernel: str, error: Exception) -> RuntimeError:
-    if type(error).__name__ == "EarlierFault":
-        return RuntimeError(str(error))
-    return RuntimeError(
-        f"A ninjaless kernel failed ({kernel}): {error}\n"
-        f'To run without kernels, set {VARIABLE}=torch or use ninjaless.force_path("torch").'
-    )
-
-
-def _packed(leaf: Any) -> list[bytes | str]:
-    match leaf:
-        case None | Constant():
-            return []
-        case Pointer():
-            return ["Q"]
-        case TensorMap(_, shape, strides):
-            return ["128s", *(struct.pack("<i", n) for n in shape), *(struct.pack("<q", n) for n in strides)]
-        case Integer(value, _, wide):
-            return [struct.pack("<q" if wide else "<i", value)]
-    return [struct.pack("<f" if isinstance(leaf, float) else "<i", leaf)]
-
-
-def _on_gpu(launch: Launch, device: torch.device) -> Run:
-    from ninjaless.runtime.driver import DriverError, tensor_map
-    from ninjaless.runtime.launcher import launcher
-
-    cubin = launch.compile(arch := gpu_of(device).arch)
-    starts_early = arch >= 90 and isinstance(launch.kernel, CudaKernel) and launch.kernel.starts_early
-    start = launcher(cubin.image, cubin.symbol, device.index, launch.parameters(cubin), starts_early)
-    shape = Shape((launch.programs, 1, 1), (cubin.threads, 1, 1), cubin.shared_memory).packed()
-    sources: list[tuple[int, tuple[Any, ...] | None]] = []
-    for _, leaf in leaves(launch.arguments):
-        if isinstance(leaf, Pointer):
-            sources.append((leaf.operand.slot, None))
-        elif isinstance(leaf, TensorMap):
-            layout = device.index, leaf.operand.dtype.itemsize, leaf.shape, leaf.strides, leaf.box
-            sources.append((leaf.operand.slot, layout))
-
-    def run(tensors: Sequence[Any]) -> None:
-        try:
-            addresses = [
-                tensor_map(tensors[slot].data_ptr(), *layout) if layout else tensors[slot].data_ptr()
-                for slot, layout in sources
-            ]
-            start(shape, *addresses)
-        except DriverError as error:
-            raise _failure(cubin.symbol, error) from error
-
-    return run
-
-
-def _interpret(launch: Launch, tensors: Sequence[Any]) -> None:
-    import triton.language as tl
-
-    def argument(leaf: Any) -> Any:
-        match leaf:
-            case Constant(value):
-                return tl.constexpr(value)
-            case Pointer(operand):
-                return tensors[operand.slot].detach()
-            case Integer(value):
-                return value
-        return leaf
-
-    launch.kernel[(launch.programs,)](*map_leaves(argument, launch.arguments))
+    def _bind(self, index: int, kinds: Sequence[Any], sizes: int, settings: Sequence[object]) -> Callable[..., None]:
+        return binding.bind_resizable(self._launch(0, kinds, [0] * sizes, settings), torch.device("cuda", index), sizes)

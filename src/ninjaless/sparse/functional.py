@@ -14,7 +14,7 @@ from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import ops, reductions
 from ninjaless.sparse.containers import is_left_behind
 from ninjaless.sparse.geometry import LARGEST_COORDINATE, Stencil, integer, plain
-from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.maps.sites import Sites
 from ninjaless.sparse.tensor import Level, SparseTensor, check_same_voxels, check_sparse, layer
 from ninjaless.sparse.tracing import untraced
 
@@ -84,9 +84,7 @@ def convolve_transposed(
         raise ValueError(
             f"onto is on {level.sites.coordinates.device} and the input on {x.coordinates.device}; move one"
         )
-    return x.on(
-        level, ops.convolve(x.features, weight, bias, level.sites.map_to(x.level.sites, stencil), transposed=True)
-    )
+    return x.on(level, ops.convolve(x.features, weight, bias, level.sites.map_to(x.level.sites, stencil), reverse=True))
 
 
 def _finer(level: Level, stencil: Stencil) -> Level:

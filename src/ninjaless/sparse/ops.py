@@ -1,49 +1,41 @@
-"""Convolution on a built map, as PyTorch sees it."""
+"""Convolution along a built map, and its derivatives."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Container
+from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninjaless.runtime.ops import FLOATS, autocast, define, differentiate, must_decompose
-from ninjaless.runtime.prepared import needs_no_dispatcher
-from ninjaless.sparse import torch_path
-from ninjaless.sparse.maps import KernelMap
-from ninjaless.sparse.routing import kernels_for
-from ninjaless.sparse.tables import Pairs, Table
+from ninjaless.runtime.internals import is_any_autocast_enabled
+from ninjaless.runtime.ops import FLOATS, Gradients, Op, autocast
+from ninjaless.sparse.backends import Backend, backend_for
+from ninjaless.sparse.backends.pytorch import PYTORCH
+from ninjaless.sparse.maps.sites import KernelMap
+from ninjaless.sparse.maps.tables import Pairs, Table
 
-_NO_TABLE, _NO_PAIRS = (None,) * len(Table._fields), (None,) * len(Pairs._fields)
+_NO_TABLE, _NO_PAIRS = (None, None, None, None), (None, None, None)
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, transposed: bool = False) -> Tensor:
-    """From the map's source to its target, or back if `transposed`. `weight` is `[taps, inputs, outputs]`.
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, reverse: bool = False) -> Tensor:
+    """From the map's source to its target, or in `reverse`. `weight` is `[taps, in_channels, out_channels]`.
 
     It computes in x's dtype or autocast's, and gives the weight a gradient in the weight's own.
     """
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         (x,) = autocast(x)
-    source, target = (map.target, map.source) if transposed else (map.source, map.target)
+    source, target = (map.target, map.source) if reverse else (map.source, map.target)
     check(x, weight, bias, map.taps, source.coordinates if source.places is None else source.places)
     if source.first_rows is not None:
         x = x.index_select(0, source.first_rows)
-    table, mirrored = map.table(transposed)
-    if must_decompose():
-        out = torch_path.convolve(x, weight.flip(0) if mirrored else weight, bias, table)
-    else:
-        is_recorded = torch.is_grad_enabled()
-        reverse, reverse_mirrored = map.table(not transposed) if is_recorded and x.requires_grad else (_NO_TABLE, False)
-        pairs = map.pairs(transposed) if is_recorded and weight.requires_grad else _NO_PAIRS
-        arguments: Any = x, weight, bias, *table, *reverse, *pairs, False, mirrored, reverse_mirrored
-        if not needs_no_dispatcher(arguments[:3]):
-            out = _convolve(*arguments)
-        elif is_recorded:
-            out = _with_autograd(*arguments, lambda: _compute(*arguments))
-        else:
-            out = _compute(*arguments)
+    table, flipped = map.table(reverse)
+    is_recorded = torch.is_grad_enabled()
+    back, back_flipped = map.table(not reverse) if is_recorded and x.requires_grad else (_NO_TABLE, False)
+    pairs = map.pairs(reverse) if is_recorded and weight.requires_grad else _NO_PAIRS
+    out = CONVOLUTION(Inputs(x, weight, bias, *table, *back, *pairs), Orientation(False, flipped, back_flipped))
     return out if target.places is None else functional.embedding(target.places, out)  # its gradient is deterministic
 
 
@@ -64,58 +56,129 @@ def check(x: Tensor, weight: Tensor, bias: Tensor | None, taps: int, rows: Tenso
             raise ValueError(f"features are on {x.device} and the {name} on {tensor.device}; move one with .to()")
 
 
-def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    table, (swapped, mirrored, _) = Table(*rest[:4]), rest[-3:]
-    if kernels := kernels_for(x.device, x.dtype):
-        return kernels.convolve(
-            x, weight, bias if bias is None or bias.itemsize < 8 else bias.float(), table, swapped, mirrored
+class Inputs(NamedTuple):
+    """After the bias come a `Table`, the reverse one for x's gradient, and the `Pairs` for the weight's."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    order: Tensor | None
+    neighbors: Tensor | None
+    masks: Tensor | None
+    onto: Tensor | None
+    reverse_order: Tensor | None
+    reverse_neighbors: Tensor | None
+    reverse_masks: Tensor | None
+    reverse_onto: Tensor | None
+    sources: Tensor | None
+    targets: Tensor | None
+    starts: Tensor | None
+
+    @property
+    def table(self) -> Table:
+        return Table._make((self.order, self.neighbors, self.masks, self.onto))
+
+    @property
+    def reverse_table(self) -> Table:
+        return Table._make((self.reverse_order, self.reverse_neighbors, self.reverse_masks, self.reverse_onto))
+
+    @property
+    def pairs(self) -> Pairs:
+        return Pairs._make((self.sources, self.targets, self.starts))
+
+
+class Orientation(NamedTuple):
+    """How to read the weight, so that x's gradient needs no copy of it, and a symmetric stencil no second table."""
+
+    weight_transposed: bool
+    taps_flipped: bool
+    reverse_taps_flipped: bool
+
+    def out_channels(self, weight: Tensor) -> int:
+        return weight.shape[1 if self.weight_transposed else 2]
+
+
+class GradientInputs(NamedTuple):
+    x: Tensor
+    grad: Tensor
+    sources: Tensor
+    targets: Tensor
+    starts: Tensor
+
+    @property
+    def pairs(self) -> Pairs:
+        return Pairs(self.sources, self.targets, self.starts)
+
+
+class GradientSettings(NamedTuple):
+    dtype: torch.dtype
+
+
+def _convolve_on(backend: Backend, inputs: Inputs, how: Orientation) -> Tensor:
+    return backend.convolve(inputs.x, inputs.weight, inputs.bias, inputs.table, how.weight_transposed, how.taps_flipped)
+
+
+class _Convolution(Op[Inputs, Orientation, Tensor]):
+    has_gradients, sizes_repeat = True, False
+    checked_tensors = 3
+    stored_names = MappingProxyType(
+        {"weight_transposed": "swapped", "taps_flipped": "mirrored", "reverse_taps_flipped": "reverse_mirrored"}
+    )
+
+    def allocate(self, inputs: Inputs, how: Orientation) -> Tensor:
+        return inputs.x.new_empty((inputs.table.outputs, how.out_channels(inputs.weight)))
+
+    def in_pytorch(self, inputs: Inputs, how: Orientation) -> Tensor:
+        return _convolve_on(PYTORCH, inputs, how)
+
+    def prepare(self, inputs: Inputs, how: Orientation) -> Callable[[Inputs], Tensor]:
+        backend = backend_for(inputs.x.device, inputs.x.dtype)
+        return lambda inputs: _convolve_on(backend, inputs, how)
+
+    def flops(self, inputs: Inputs, how: Orientation) -> int:
+        """While a compiler traces, the table has no contents, and every tap counts."""
+        neighbors = inputs.table.neighbors
+        is_real = type(neighbors) is Tensor and not neighbors.is_meta
+        pairs = int((neighbors >= 0).sum()) if is_real else neighbors.numel()
+        return 2 * pairs * inputs.weight.shape[1] * inputs.weight.shape[2]
+
+    def not_saved(self, inputs: Inputs) -> Container[str]:
+        return ("bias",) if inputs.weight.requires_grad else ("bias", "x")
+
+    def gradients(self, inputs: Inputs, how: Orientation, needed: Container[str], *results: Tensor) -> Gradients:
+        if torch.is_grad_enabled():
+            raise RuntimeError("sparse convolution has no double backward through autograd; use torch.func for that")
+        (out_grad,), grads = results, {}
+        if "x" in needed:
+            back = Inputs(out_grad, inputs.weight, None, *inputs.reverse_table, *_NO_TABLE, *_NO_PAIRS)
+            grads["x"] = self(back, Orientation(not how.weight_transposed, how.reverse_taps_flipped, how.taps_flipped))
+        if "weight" in needed:
+            settings = GradientSettings(inputs.weight.dtype)
+            grads["weight"] = WEIGHT_GRADIENT(GradientInputs(inputs.x, out_grad, *inputs.pairs), settings)
+        if "bias" in needed:
+            grads["bias"] = out_grad.sum(0, dtype=torch.promote_types(out_grad.dtype, torch.float32))
+        return grads
+
+
+class _WeightGradient(Op[GradientInputs, GradientSettings, Tensor]):
+    sizes_repeat = False
+    checked_tensors = 2
+
+    def allocate(self, inputs: GradientInputs, settings: GradientSettings) -> Tensor:
+        return inputs.x.new_empty(
+            (inputs.starts.shape[0] - 1, inputs.x.shape[1], inputs.grad.shape[1]), dtype=settings.dtype
         )
-    weight = weight.mT if swapped else weight
-    return torch_path.convolve(x, weight.flip(0) if mirrored else weight, bias, table)
+
+    def in_pytorch(self, inputs: GradientInputs, settings: GradientSettings) -> Tensor:
+        return PYTORCH.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+
+    def prepare(self, inputs: GradientInputs, settings: GradientSettings) -> Callable[[GradientInputs], Tensor]:
+        backend = backend_for(inputs.x.device, torch.promote_types(inputs.x.dtype, settings.dtype))
+        return lambda inputs: backend.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+
+    def flops(self, inputs: GradientInputs, settings: GradientSettings) -> int:
+        return 2 * inputs.sources.shape[0] * inputs.x.shape[1] * inputs.grad.shape[1]
 
 
-def _compute_weight_gradient(x: Tensor, out_grad: Tensor, *rest: Any) -> Tensor:
-    path = kernels_for(x.device, torch.promote_types(x.dtype, rest[3])) or torch_path
-    return path.weight_gradient(x, out_grad, Pairs(*rest[:3]), rest[3])
-
-
-def _save(ctx: Any, arguments: Sequence[Any], _: Tensor) -> None:
-    x, weight = arguments[:2]
-    ctx.save_for_backward(x if weight.requires_grad else None, weight, *arguments[3:-3])
-    ctx.flags = arguments[-3:]
-
-
-def _gradients(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, *map = ctx.saved_tensors
-    table, reverse, pairs, (swapped, mirrored, reverse_mirrored) = map[:4], map[4:8], map[8:], ctx.flags
-    if torch.is_grad_enabled():
-        raise RuntimeError("sparse convolution has no double backward through autograd; use torch.func for that")
-    is_direct = needs_no_dispatcher((out_grad, x, weight))
-    x_grad = weight_grad = bias_grad = None
-    if ctx.needs_input_grad[0]:
-        arguments: Any = out_grad, weight, None, *reverse, *table, *_NO_PAIRS, not swapped, reverse_mirrored, mirrored
-        x_grad = (_compute if is_direct else _convolve)(*arguments)
-    if ctx.needs_input_grad[1]:
-        weight_grad = (_compute_weight_gradient if is_direct else _weight_gradient)(x, out_grad, *pairs, weight.dtype)
-    if ctx.needs_input_grad[2]:
-        bias_grad = out_grad.sum(0, dtype=torch.promote_types(out_grad.dtype, torch.float32))
-    return x_grad, weight_grad, bias_grad, *[None] * (len(map) + len(ctx.flags))
-
-
-def _listed(kind: str, fields: Sequence[str], prefix: str = "") -> str:
-    return ", ".join(f"{kind} {prefix}{field}" for field in fields)
-
-
-_convolve = define(
-    f"sparse_convolution(Tensor x, Tensor weight, Tensor? bias, {_listed('Tensor?', Table._fields)}, "
-    f"{_listed('Tensor?', Table._fields, 'reverse_')}, {_listed('Tensor?', Pairs._fields)}, "
-    "bool swapped, bool mirrored, bool reverse_mirrored) -> Tensor",
-    _compute,
-    lambda x, weight, bias, *rest: x.new_empty((Table(*rest[:4]).outputs, weight.shape[1 if rest[-3] else 2])),
-)
-_weight_gradient = define(
-    f"sparse_weight_gradient(Tensor x, Tensor grad, {_listed('Tensor', Pairs._fields)}, ScalarType dtype) -> Tensor",
-    _compute_weight_gradient,
-    lambda x, out_grad, *rest: x.new_empty((rest[2].shape[0] - 1, x.shape[1], out_grad.shape[1]), dtype=rest[3]),
-)
-_with_autograd = differentiate(_convolve, _save, _gradients)
+CONVOLUTION = _Convolution("sparse_convolution", Inputs, Orientation)
+WEIGHT_GRADIENT = _WeightGradient("sparse_weight_gradient", GradientInputs, GradientSettings)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ninjaless.sparse import reductions
 from ninjaless.sparse.containers import Container, Move
 from ninjaless.sparse.geometry import Triple, integer, triple
-from ninjaless.sparse.maps import Sites, check_coordinates
+from ninjaless.sparse.maps.sites import Sites, check_coordinates
 from ninjaless.sparse.tracing import Function, untraced
 
 

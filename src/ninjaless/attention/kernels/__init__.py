@@ -1,5 +1,5 @@
-"""Attention kernels.
+"""Attention's device code: FlashAttention over a walk.
 
-A block of threads owns a box of tokens and walks over the boxes that they see. `walk.py` hides which pattern that is;
-the kernels say only what happens to one box.
+A thread block owns a box of tokens and walks over the boxes that they see. `walks/` says which those are for each
+pattern; the kernels in `portable/` and `hopper/` say only what happens to one box.
 """

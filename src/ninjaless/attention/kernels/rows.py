@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-
-class Triple(NamedTuple):
-    """One of anything for each token axis. With fewer axes the leading ones are constants, which compile to nothing."""
-
-    t: Any
-    y: Any
-    x: Any
-
-
-class Rows(NamedTuple):
-    """A tensor of [batch, t, y, x, head, channel], by its strides."""
-
-    data: tl.tensor
-    batch: tl.tensor
-    tokens: Triple
-    head: tl.tensor
-    channel: tl.tensor
-    width: tl.constexpr
-    padded_width: tl.constexpr
+from ninjaless.attention.kernels.arguments import Rows, Triple
 
 
 class Box(NamedTuple):
@@ -86,3 +68,8 @@ def store_channels(
 @triton.jit
 def store(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, tile: tl.tensor) -> None:
     store_channels(rows, batch, head, box, tl.arange(0, rows.padded_width), tile)
+
+
+@triton.jit
+def mask_past_edge(box: Box, scores: tl.tensor) -> tl.tensor:
+    return tl.where(box.real[None, :], scores, float("-inf"))

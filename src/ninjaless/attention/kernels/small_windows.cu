@@ -21,7 +21,7 @@ constexpr int kBiasMargin = kColumns;                        // for hidden colum
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 static_assert(RING_ROWS >= 2 * kStepRows + KERNEL_Y - 1);
 
-// One dilation group along one axis, as in geometry.Axis.
+// One dilation group along one axis, as in patterns.neighborhood.Axis.
 template <int kKernel>
 struct Axis {
   int group, dilation, size;

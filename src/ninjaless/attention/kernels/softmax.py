@@ -1,4 +1,4 @@
-"""Softmax over scores that arrive a box at a time."""
+"""The online softmax, over scores that arrive a box at a time, and its recomputation in the backward pass."""
 
 from __future__ import annotations
 
@@ -7,17 +7,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ninjaless.attention.kernels.arguments import Rows, Scale
+from ninjaless.attention.kernels.rows import Box, addresses
+
 LN_2 = tl.constexpr(0.6931471805599453)
 # The first maximum. Were it minus infinity, a row that sees nothing of its first box would turn into NaN.
 LOWEST = tl.constexpr(-3.0e38)
-
-
-class Scale(NamedTuple):
-    """The softmax is of 2 ** (exponent * (early * q.k + bias))."""
-
-    early: tl.tensor | None  # None unless there is a bias or the scale is not positive: it costs a multiplication
-    exponent: tl.tensor
-    whole: tl.tensor  # as the user gave it
 
 
 class Softmax(NamedTuple):
@@ -26,7 +21,7 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def absorb(softmax: Softmax, scores: tl.tensor, scale: Scale) -> tuple[Softmax, tl.tensor, tl.tensor]:
+def online_softmax_step(softmax: Softmax, scores: tl.tensor, scale: Scale) -> tuple[Softmax, tl.tensor, tl.tensor]:
     """Take in more scores. Returns their weights, and the factor by which all earlier weights shrink."""
     maximum = tl.maximum(softmax.maximum, tl.max(scores, 1))
     # Subtract, then scale. One fused multiply-add would leave a rounding error that overflows on huge scores.
@@ -43,3 +38,30 @@ def normalize(total: tl.tensor, weighted: tl.tensor) -> tl.tensor:
 @triton.jit
 def log_sum_exp(softmax: Softmax, scale: Scale) -> tl.tensor:
     return (softmax.maximum * scale.exponent + tl.log2(softmax.total)) * LN_2
+
+
+@triton.jit
+def load_normalizer(lse: Rows, batch: tl.tensor, head: tl.tensor, box: Box) -> tl.tensor:
+    """The lse in base 2. Past the edge it is infinite, which makes every weight zero."""
+    return tl.load(addresses(lse, batch, head, box), box.real, other=float("inf")) * (1 / LN_2)
+
+
+@triton.jit
+def load_delta(delta: Rows, batch: tl.tensor, head: tl.tensor, box: Box) -> tl.tensor:
+    return tl.load(addresses(delta, batch, head, box), box.real, other=0.0)
+
+
+@triton.jit
+def store_delta(
+    delta: Rows, lse_grad: Rows, batch: tl.tensor, head: tl.tensor, box: Box, out: tl.tensor, out_grad: tl.tensor
+) -> tl.tensor:
+    values = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1)
+    if lse_grad.data is not None:
+        values -= load_delta(lse_grad, batch, head, box)
+    tl.store(addresses(delta, batch, head, box), values, box.real)
+    return values
+
+
+@triton.jit
+def recompute_weights(scores: tl.tensor, normalizer: tl.tensor, scale: Scale) -> tl.tensor:
+    return tl.exp2(scores * scale.exponent - normalizer)

@@ -19,7 +19,7 @@ from ninjaless.compat.torchsparse.utils import make_ntuple
 from ninjaless.sparse import functional, ops
 from ninjaless.sparse.containers import is_left_behind
 from ninjaless.sparse.geometry import Stencil, integer, triple
-from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.maps.sites import Sites
 
 ONES = (1, 1, 1)
 warned: set[str] = set()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.maps.sites import Sites
 
 
 class Known(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from ninjaless.compat.torchsparse import utils
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import reductions
-from ninjaless.sparse.maps import Sites, check_coordinates
+from ninjaless.sparse.maps.sites import Sites, check_coordinates
 from ninjaless.sparse.tracing import untraced
 
 _FNV_BASIS, _FNV_PRIME = 14695981039346656037 - 2**64, 1099511628211

@@ -13,7 +13,7 @@ from ninjaless.compat.torchsparse.utils import make_ntuple
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import reductions
 from ninjaless.sparse.containers import Container, Move
-from ninjaless.sparse.maps import Sites, check_coordinates
+from ninjaless.sparse.maps.sites import Sites, check_coordinates
 from ninjaless.sparse.tracing import for_keeps, untraced
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ninjaless.runtime.arguments import ceil_div
+from ninjaless.runtime.plans import ceil_div
 from ninjaless.sparse.geometry import Stencil, plain, stencil_of, triple
 from ninjaless.sparse.tracing import untraced
 

@@ -13,10 +13,10 @@ from ninjaless.compat.torchsparse import convolution, points, utils
 from ninjaless.compat.torchsparse.convolution import ONES, times
 from ninjaless.compat.torchsparse.tensor import BaseTensor, OnlyIn
 from ninjaless.compat.torchsparse.utils import make_ntuple
-from ninjaless.runtime.arguments import ceil_div
+from ninjaless.runtime.plans import ceil_div
 from ninjaless.sparse import reductions
 from ninjaless.sparse.geometry import Stencil
-from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.maps.sites import Sites
 from ninjaless.sparse.tracing import untraced
 
 

@@ -15,7 +15,7 @@ from ninjaless.compat.torchsparse.utils import make_ntuple
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import reductions
 from ninjaless.sparse.geometry import Stencil
-from ninjaless.sparse.maps import Sites
+from ninjaless.sparse.maps.sites import Sites
 from ninjaless.sparse.tracing import untraced
 
 Numbers = tuple[int, ...]

@@ -1,12 +1,12 @@
 // From bytes to numbers, as in codes.py.
 //
 // Defined by the plan: the types Input, Scale and Bias; HAS_BIAS; the format's BITS, MANTISSA_BITS and UNIT; and the
-// layer's DEPTH and GROUP.
+// layer's IN_FEATURES and GROUP.
 
 #include "halves.cuh"
 
 constexpr int kPlanes = 8 / BITS;
-constexpr int kGroups = DEPTH / GROUP;
+constexpr int kGroups = IN_FEATURES / GROUP;
 constexpr bool kAffine = BITS < 8;
 
 // (word & mask) | rest, in one instruction.

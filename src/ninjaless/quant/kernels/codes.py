@@ -11,7 +11,7 @@ class Weight(NamedTuple):
     scale: tl.tensor
     shift: tl.tensor  # None for an 8-bit format
     channels: tl.tensor
-    depth: tl.tensor
+    in_features: tl.tensor
     BITS: tl.constexpr
     MANTISSA_BITS: tl.constexpr
     UNIT: tl.constexpr

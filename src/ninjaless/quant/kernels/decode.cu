@@ -1,25 +1,25 @@
 // y = x W' + bias for a few rows of x, where the time goes to reading W.
 //
-// A block owns STRIPS strips of 8 rows of bytes. Its warps share out the depth, and add up their sums at the end.
+// A block owns BYTE_TILES tiles of 8 rows of bytes. Its warps share out in_features (split-K), and add up their sums at the end.
 // Weights go from memory to registers to the tensor cores, as the A operand of mma.m16n8k16; 8 rows of x are B.
 // A product may take its k in any order that A and B agree on, so a thread reads 16 adjacent bytes, as they are stored.
 //
-// Defined by the plan, beside what codes.cuh needs: ROW_TILES, STRIPS, WARPS, STAGES and RESIDENT_BLOCKS.
+// Defined by the plan, beside what codes.cuh needs: ROW_TILES, BYTE_TILES, WARPS, STAGES and RESIDENT_BLOCKS.
 
 #include "codes.cuh"
 #include "memory.cuh"
 
 constexpr int kThreads = 32 * WARPS;
-constexpr int kOctets = STRIPS * kPlanes;  // sets of 8 channels: one for each plane of each strip
+constexpr int kOctets = BYTE_TILES * kPlanes;  // sets of 8 channels: one for each plane of each tile
 constexpr int kChannels = 8 * kOctets;
-constexpr int kStep = 64;                       // of the depth: 4 threads read 16 bytes each
+constexpr int kStep = 64;                       // of in_features: 4 threads read 16 bytes each
 constexpr int kRound = kStep * STAGES * WARPS;  // what the block has in flight
 constexpr int kPrefetched = 512;                // bytes of each row of codes; more would delay the first loads
 static_assert(kOctets % 2 == 0 && kThreads % kChannels == 0 && GROUP % 16 == 0);
 
 // What a thread reads for one step.
 struct Stage {
-  uint4 codes[STRIPS], x[ROW_TILES][2];
+  uint4 codes[BYTE_TILES], x[ROW_TILES][2];
 };
 
 __device__ unsigned word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
@@ -32,35 +32,35 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
   auto partials = reinterpret_cast<float(*)[8 * ROW_TILES][kChannels + 4]>(shared);
 
   const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-  auto byte_row = [&](int strip, int line) { return 8 * (STRIPS * int(blockIdx.x) + strip) + line; };
+  auto byte_row = [&](int byte_tile, int line) { return 8 * (BYTE_TILES * int(blockIdx.x) + byte_tile) + line; };
   auto channel_of = [&](int local) {  // `channels` or more, if the block hangs over the edge
     const int row = byte_row(local / 8 / kPlanes, local % 8);
     return row < plane_channels ? row + local / 8 % kPlanes * plane_channels : channels;
   };
 
   // The kernel before this one may still be running. Its tail leaves the memory bus idle, so start on the weights.
-  if (threadIdx.x < 8 * STRIPS && byte_row(0, threadIdx.x) < plane_channels)
-    prefetch(codes + size_t(byte_row(0, threadIdx.x)) * DEPTH, min(kPrefetched, DEPTH));
+  if (threadIdx.x < 8 * BYTE_TILES && byte_row(0, threadIdx.x) < plane_channels)
+    prefetch(codes + size_t(byte_row(0, threadIdx.x)) * IN_FEATURES, min(kPrefetched, IN_FEATURES));
   wait_for_previous_kernel();
 
-  // This thread's place in the depth, which moves on by a round at a time.
+  // This thread's place in in_features, which moves on by a round at a time.
   int k = kStep * STAGES * warp + 16 * quarter;
-  const Input* x_at = x + line * DEPTH + k;
-  const unsigned char* codes_at[STRIPS];
+  const Input* x_at = x + line * IN_FEATURES + k;
+  const unsigned char* codes_at[BYTE_TILES];
 #pragma unroll
-  for (int strip = 0; strip < STRIPS; ++strip)
-    codes_at[strip] = codes + size_t(min(byte_row(strip, line), plane_channels - 1)) * DEPTH + k;
+  for (int byte_tile = 0; byte_tile < BYTE_TILES; ++byte_tile)
+    codes_at[byte_tile] = codes + size_t(min(byte_row(byte_tile, line), plane_channels - 1)) * IN_FEATURES + k;
 
   auto fetch = [&](Stage& stage, int ahead) {
-    if (DEPTH % kRound != 0 && k + ahead >= DEPTH) {
+    if (IN_FEATURES % kRound != 0 && k + ahead >= IN_FEATURES) {
       stage = {};
       return;
     }
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile)
-      load_if(8 * tile + line < rows, stage.x[tile], x_at + 8 * tile * DEPTH + ahead);
+      load_if(8 * tile + line < rows, stage.x[tile], x_at + 8 * tile * IN_FEATURES + ahead);
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) stage.codes[strip] = stream(codes_at[strip] + ahead);
+    for (int byte_tile = 0; byte_tile < BYTE_TILES; ++byte_tile) stage.codes[byte_tile] = stream(codes_at[byte_tile] + ahead);
   };
 
   // Loads return in order, so ask for the small things first, and use them only once the weights are on their way.
@@ -87,7 +87,7 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
 
   float sums[kOctets / 2][ROW_TILES][4] = {};
   auto accumulate = [&](const Stage& stage, int ahead) {
-    const int group = DEPTH % kRound == 0 ? unsigned(k + ahead) / GROUP : min(unsigned(k + ahead) / GROUP, kGroups - 1);
+    const int group = IN_FEATURES % kRound == 0 ? unsigned(k + ahead) / GROUP : min(unsigned(k + ahead) / GROUP, kGroups - 1);
     Affine affine[kOctets] = {};
 #pragma unroll
     for (int o = 0; kAffine && o < kOctets; ++o) affine[o] = affines[8 * o + line][group];
@@ -114,7 +114,7 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
     }
   };
 #pragma unroll 1
-  for (int round = 1; round < (DEPTH + kRound - 1) / kRound; ++round) {
+  for (int round = 1; round < (IN_FEATURES + kRound - 1) / kRound; ++round) {
 #pragma unroll
     for (int s = 0; s < STAGES; ++s) {
       accumulate(stages[s], kStep * s);
@@ -122,12 +122,12 @@ extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
     }
     k += kRound, x_at += kRound;
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) codes_at[strip] += kRound;
+    for (int byte_tile = 0; byte_tile < BYTE_TILES; ++byte_tile) codes_at[byte_tile] += kRound;
   }
   let_next_kernel_start();  // any sooner, and its blocks would crowd onto the processors that have room
 #pragma unroll
   for (int s = 0; s < STAGES; ++s)
-    if (DEPTH % kRound == 0 || k - 16 * quarter + kStep * s < DEPTH) accumulate(stages[s], kStep * s);
+    if (IN_FEATURES % kRound == 0 || k - 16 * quarter + kStep * s < IN_FEATURES) accumulate(stages[s], kStep * s);
 
   if (kAffine) __syncthreads();  // the partial sums take the scales' place
 #pragma unroll

@@ -12,30 +12,32 @@ def dequantize(
     weight: Weight,
     out: tl.tensor,
     out_scale: tl.tensor,
-    plane_runs: tl.tensor,
-    RUN: tl.constexpr,
-    GROUP_RUNS: tl.constexpr,
-    RUNS: tl.constexpr,
+    plane_vectors: tl.tensor,
+    VECTOR: tl.constexpr,
+    GROUP_VECTORS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    """A run is RUN adjacent bytes within one group. With `out_scale`, one for each channel, `out` is float8.
+    """A vector is VECTOR adjacent bytes within one group. With `out_scale`, one for each channel, `out` is float8.
 
     The roundings are quanto's, so the result has the same bits.
     """
     dtype: tl.constexpr = weight.scale.dtype.element_ty
-    byte_run = tl.program_id(0).to(plane_runs.dtype) * RUNS + tl.arange(0, RUNS)[:, None]
-    within, depth_runs = tl.arange(0, RUN)[None, :], weight.depth // RUN
-    stored = tl.load(weight.codes + byte_run * RUN + within, byte_run < plane_runs, eviction_policy="evict_first")
+    byte_vector = tl.program_id(0).to(plane_vectors.dtype) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    within, channel_vectors = tl.arange(0, VECTOR)[None, :], weight.in_features // VECTOR
+    stored = tl.load(
+        weight.codes + byte_vector * VECTOR + within, byte_vector < plane_vectors, eviction_policy="evict_first"
+    )
     for plane in tl.static_range(8 // weight.BITS):
-        run = plane * plane_runs + byte_run
-        exists = (byte_run < plane_runs) & (run < weight.channels * depth_runs)
-        scale = tl.load(weight.scale + run // GROUP_RUNS, exists)
+        vector = plane * plane_vectors + byte_vector
+        exists = (byte_vector < plane_vectors) & (vector < weight.channels * channel_vectors)
+        scale = tl.load(weight.scale + vector // GROUP_VECTORS, exists)
         values = code_values(stored >> weight.BITS * plane, weight, dtype)
         if weight.BITS < 8:
-            values = values * scale - tl.load(weight.shift + run // GROUP_RUNS, exists)
+            values = values * scale - tl.load(weight.shift + vector // GROUP_VECTORS, exists)
         elif weight.MANTISSA_BITS == 0:
             values *= scale
         else:
             values = scaled(values * weight.UNIT, scale)
         if out_scale is not None:
-            values = to_float8(values, tl.load(out_scale + run // depth_runs, exists))
-        tl.store(out + run * RUN + within, values, exists)
+            values = to_float8(values, tl.load(out_scale + vector // channel_vectors, exists))
+        tl.store(out + vector * VECTOR + within, values, exists)

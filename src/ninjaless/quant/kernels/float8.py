@@ -15,18 +15,20 @@ def to_float8(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantize_rows(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, depth: tl.tensor, BLOCK: tl.constexpr) -> None:
+def quantize_rows(
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, in_features: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """A block takes a row, and reads it twice: the second time from the cache."""
     row, ahead = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    x, codes = x + row * depth + ahead, codes + row * depth + ahead
+    x, codes = x + row * in_features + ahead, codes + row * in_features + ahead
     largest = tl.zeros((BLOCK,), tl.float32)
-    for k in range(0, depth, BLOCK):
-        largest = tl.maximum(largest, tl.abs(tl.load(x + k, ahead < depth - k, other=0.0).to(tl.float32)))
+    for k in range(0, in_features, BLOCK):
+        largest = tl.maximum(largest, tl.abs(tl.load(x + k, ahead < in_features - k, other=0.0).to(tl.float32)))
     scale = tl.max(largest) / LARGEST
     tl.store(scales + row, scale)
-    for k in range(0, depth, BLOCK):
-        values = tl.load(x + k, ahead < depth - k, eviction_policy="evict_first")
-        tl.store(codes + k, to_float8(values, scale), ahead < depth - k)
+    for k in range(0, in_features, BLOCK):
+        values = tl.load(x + k, ahead < in_features - k, eviction_policy="evict_first")
+        tl.store(codes + k, to_float8(values, scale), ahead < in_features - k)
 
 
 @triton.jit
@@ -39,32 +41,32 @@ def float8_matmul(
     out: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    STEP: tl.constexpr,
+    in_features: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BAND: tl.constexpr,
     RAGGED: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     # Blocks go down a band of BAND row blocks before they go across, so that those running at once share the cache.
-    row_blocks, band_programs = tl.cdiv(rows, ROWS), BAND * tl.cdiv(channels, CHANNELS)
+    row_blocks, band_programs = tl.cdiv(rows, BLOCK_M), BAND * tl.cdiv(channels, BLOCK_N)
     band, place = tl.program_id(0) // band_programs, tl.program_id(0) % band_programs
     height = tl.minimum(row_blocks - band * BAND, BAND)
-    row = (band * BAND + place % height) * ROWS + tl.arange(0, ROWS)
-    channel = place // height * CHANNELS + tl.arange(0, CHANNELS)
+    row = (band * BAND + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    channel = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
     if WIDE:
         row, channel = row.to(tl.int64), channel.to(tl.int64)
     readable_row, readable_channel = tl.minimum(row, rows - 1), tl.minimum(channel, channels - 1)
 
-    ahead = tl.arange(0, STEP)
-    x += readable_row[:, None] * depth + ahead[None, :]
-    codes += readable_channel[None, :] * depth + ahead[:, None]
-    sums = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for k in range(0, depth, STEP):
+    ahead = tl.arange(0, BLOCK_K)
+    x += readable_row[:, None] * in_features + ahead[None, :]
+    codes += readable_channel[None, :] * in_features + ahead[:, None]
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k in range(0, in_features, BLOCK_K):
         if RAGGED:
-            left = tl.load(x + k, (ahead < depth - k)[None, :], other=0.0)
-            right = tl.load(codes + k, (ahead < depth - k)[:, None], other=0.0)
+            left = tl.load(x + k, (ahead < in_features - k)[None, :], other=0.0)
+            right = tl.load(codes + k, (ahead < in_features - k)[:, None], other=0.0)
         else:
             left, right = tl.load(x + k), tl.load(codes + k)
         sums = tl.dot(left, right, sums)

@@ -1,10 +1,10 @@
 // y = x W' + bias on Hopper, for tens to hundreds of rows of x.
 //
-// A block owns ROWS rows and 64 channels for each warpgroup. TMA brings x and the codes. A warpgroup decodes the next
+// A block owns BLOCK_M rows and 64 channels for each warpgroup. TMA brings x and the codes. A warpgroup decodes the next
 // 64 weights of its channels into registers while the tensor cores multiply the last. The SPLITS blocks of a cluster
-// share out the depth, and add up their sums through each other's shared memory.
+// share out in_features, and add up their sums through each other's shared memory.
 //
-// Defined by the plan, beside what codes.cuh needs: ROWS, WARPGROUPS, SPLITS, INPUT_STAGES and CODE_STAGES.
+// Defined by the plan, beside what codes.cuh needs: BLOCK_M, WARPGROUPS, SPLITS, INPUT_STAGES and CODE_STAGES.
 
 #include "codes.cuh"
 #include "memory.cuh"
@@ -13,8 +13,8 @@
 constexpr int kConsumers = 128 * WARPGROUPS;  // threads; one more warpgroup asks for the copies
 constexpr int kChannels = 64 * WARPGROUPS;
 constexpr int kByteRows = kChannels / kPlanes;
-constexpr int kStep = 128;  // of the depth: a box of codes, and two of x
-constexpr int kSteps = (DEPTH + kStep - 1) / kStep;
+constexpr int kStep = 128;  // of in_features: a box of codes, and two of x
+constexpr int kSteps = (IN_FEATURES + kStep - 1) / kStep;
 
 // Whose turn it is at each of some tiles, which a producer fills and the consumers' warps drain.
 template <int kStages>
@@ -42,10 +42,10 @@ struct Ring {
 struct alignas(1024) Shared {
   union {
     struct {
-      Input x[INPUT_STAGES][ROWS][kStep / 2];
+      Input x[INPUT_STAGES][BLOCK_M][kStep / 2];
       unsigned char codes[CODE_STAGES][kByteRows][kStep];
     } tiles;
-    float sums[ROWS][kChannels + 4];  // plane after plane, padded against bank conflicts
+    float sums[BLOCK_M][kChannels + 4];  // plane after plane, padded against bank conflicts
   };
   Ring<INPUT_STAGES> x;
   Ring<CODE_STAGES> codes;
@@ -53,7 +53,7 @@ struct alignas(1024) Shared {
 
 // The scales and shifts of a thread's two channels. The 4 threads that share those read one run each, 4 runs ahead.
 struct Affines {
-  static constexpr int kRun = GROUP == DEPTH || GROUP % 128 == 0 ? 128 : GROUP % 64 == 0 ? 64 : 32;  // within a group
+  static constexpr int kRun = GROUP == IN_FEATURES || GROUP % 128 == 0 ? 128 : GROUP % 64 == 0 ? 64 : 32;  // within a group
   const Scale *scale, *shift;
   int channel[2];
   Scale coming[2][2];
@@ -85,8 +85,8 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
     const Bias* bias, Input* y, int rows, int channels) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  const int split = blockIdx.x % SPLITS, row_blocks = (rows + ROWS - 1) / ROWS, plane_channels = channels / kPlanes;
-  const int first_row = blockIdx.x / SPLITS % row_blocks * ROWS, first_byte_row = blockIdx.x / SPLITS / row_blocks * kByteRows;
+  const int split = blockIdx.x % SPLITS, row_blocks = (rows + BLOCK_M - 1) / BLOCK_M, plane_channels = channels / kPlanes;
+  const int first_row = blockIdx.x / SPLITS % row_blocks * BLOCK_M, first_byte_row = blockIdx.x / SPLITS / row_blocks * kByteRows;
   const int first = split * kSteps / SPLITS * kStep, steps = (split + 1) * kSteps / SPLITS - first / kStep;
 
   let_next_kernel_start();
@@ -115,7 +115,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
     Affines affines{scale, shift, {channel_at(plane(0), byte_row(0)), channel_at(plane(1), byte_row(1))}};
     if (kAffine) affines.fetch(first);
     Affine affine[2] = {};
-    float sums[ROWS / 64][32] = {};
+    float sums[BLOCK_M / 64][32] = {};
     keep_in_register(sums);
 
 #pragma unroll 1
@@ -142,8 +142,8 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
         const auto& inputs = shared.tiles.x[shared.x.acquire(turn)];
         begin_products();
 #pragma unroll
-        for (int i = 0; i < 4 * ROWS / 64; ++i) {
-          const int slice = i / (ROWS / 64), tile = i % (ROWS / 64);
+        for (int i = 0; i < 4 * BLOCK_M / 64; ++i) {
+          const int slice = i / (BLOCK_M / 64), tile = i % (BLOCK_M / 64);
           start_product<Input>(sums[tile], a[slice], inputs, sizeof(Input) * (64 * tile * kStep / 2 + 16 * slice));
         }
         end_products();
@@ -162,7 +162,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
 
     sync_first_threads<kConsumers>();  // the sums take the tiles' place
 #pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i) {
+    for (int i = 0; i < BLOCK_M / 2; ++i) {
       const int o = i / 2 % 2;
       shared.sums[i / 4 * 8 + 2 * quarter + i % 2][plane(o) * kByteRows + byte_row(o)] = sums[i / 32][i % 32];
     }
@@ -171,16 +171,16 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
     const bool exists = first_byte_row + column % kByteRows < plane_channels;
     Input* out = y + size_t(first_row) * channels + channel_at(column / kByteRows, column % kByteRows);
 #pragma unroll 4
-    for (int i = 0; i < (ROWS / 8 + SPLITS - 1) / SPLITS; ++i) {
+    for (int i = 0; i < (BLOCK_M / 8 + SPLITS - 1) / SPLITS; ++i) {
       const int row = 8 * (i * SPLITS + split) + threadIdx.x / (kChannels / 4);
-      const float* own = &shared.sums[min(row, ROWS - 1)][column];
+      const float* own = &shared.sums[min(row, BLOCK_M - 1)][column];
       float4 sum = {};
 #pragma unroll
       for (int rank = 0; rank < SPLITS; ++rank) {
         const float4 part = SPLITS > 1 ? load_from_block(rank, own) : *reinterpret_cast<const float4*>(own);
         sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
-      if (exists && row < min(ROWS, rows - first_row))
+      if (exists && row < min(BLOCK_M, rows - first_row))
         *reinterpret_cast<uint2*>(out + size_t(row) * channels) = {
             pair<Input>(finish[0](sum.x), finish[1](sum.y)), pair<Input>(finish[2](sum.z), finish[3](sum.w))};
     }

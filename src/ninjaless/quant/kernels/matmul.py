@@ -17,37 +17,39 @@ def fused_matmul(
     out: tl.tensor,
     rows: tl.tensor,
     plane_channels: tl.tensor,
-    split_depth: tl.tensor,
+    split_length: tl.tensor,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     RAGGED: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A block takes some rows, some channels, and `split_depth` of the depth.
+    """A block takes some rows, some channels, and `split_length` of in_features.
 
     `out` is `[splits, rows, channels]`. The weights are the left operand, which Hopper reads from registers.
-    GROUP is 0 where a channel has one scale. RAGGED says that STEP does not divide the depth.
+    GROUP is 0 where a channel has one scale. RAGGED says that BLOCK_K does not divide in_features.
     """
     PLANES: tl.constexpr = 8 // weight.BITS
     program = tl.program_id(0).to(tl.int64) if WIDE else tl.program_id(0)
-    row_blocks, strips = tl.cdiv(rows, ROWS), tl.cdiv(plane_channels, CHANNELS // PLANES)
-    row = program % row_blocks * ROWS + tl.arange(0, ROWS)
-    first, split = program // row_blocks % strips * (CHANNELS // PLANES), program // (row_blocks * strips)
-    byte_row, local = first + tl.arange(0, CHANNELS // PLANES), tl.arange(0, CHANNELS)
+    row_blocks, byte_tiles = tl.cdiv(rows, BLOCK_M), tl.cdiv(plane_channels, BLOCK_N // PLANES)
+    row = program % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    first, split = program // row_blocks % byte_tiles * (BLOCK_N // PLANES), program // (row_blocks * byte_tiles)
+    byte_row, local = first + tl.arange(0, BLOCK_N // PLANES), tl.arange(0, BLOCK_N)
     in_plane = first + local // (8 * PLANES) * 8 + local % 8
     channel = local // 8 % PLANES * plane_channels + in_plane
     readable = tl.minimum(channel, weight.channels - 1)
 
     dtype: tl.constexpr = x.dtype.element_ty
-    start = split * split_depth
-    stop = tl.minimum(start + split_depth, weight.depth)
-    ahead = tl.arange(0, STEP)
-    codes = weight.codes + tl.minimum(byte_row, plane_channels - 1)[:, None] * weight.depth + (start + ahead)[None, :]
-    inputs = x + tl.minimum(row, rows - 1)[None, :] * weight.depth + (start + ahead)[:, None]
-    sums = tl.zeros((CHANNELS, ROWS), tl.float32)
-    for k in range(start, stop, STEP):
+    start = split * split_length
+    stop = tl.minimum(start + split_length, weight.in_features)
+    ahead = tl.arange(0, BLOCK_K)
+    codes = (
+        weight.codes + tl.minimum(byte_row, plane_channels - 1)[:, None] * weight.in_features + (start + ahead)[None, :]
+    )
+    inputs = x + tl.minimum(row, rows - 1)[None, :] * weight.in_features + (start + ahead)[:, None]
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for k in range(start, stop, BLOCK_K):
         if RAGGED:
             stored = tl.load(codes, (ahead < stop - k)[None, :], other=0)
             columns = tl.load(inputs, (ahead < stop - k)[:, None], other=0.0)
@@ -62,8 +64,8 @@ def fused_matmul(
             scale, shift = group_of(weight, readable, k, GROUP)
             values = values * scale.to(dtype)[:, None] - shift.to(dtype)[:, None]
         sums = tl.dot(values, columns, sums, input_precision="tf32x3")
-        codes += STEP
-        inputs += STEP
+        codes += BLOCK_K
+        inputs += BLOCK_K
 
     if weight.BITS == 8:
         sums = scaled(sums, tl.load(weight.scale + readable).to(tl.float32)[:, None] * weight.UNIT)
@@ -76,14 +78,14 @@ def fused_matmul(
 @triton.jit
 def unstacked(stored: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     """Follow every 8 rows with their higher bits. A thread holds rows 8 apart, so no data moves."""
-    ROWS: tl.constexpr = stored.shape[0]
-    STEP: tl.constexpr = stored.shape[1]
-    octets = stored.reshape(ROWS // 8, 8, STEP)
+    HEIGHT: tl.constexpr = stored.shape[0]
+    BLOCK_K: tl.constexpr = stored.shape[1]
+    octets = stored.reshape(HEIGHT // 8, 8, BLOCK_K)
     if CAN_JOIN:
         both = tl.join(octets, octets >> SHIFT).permute(0, 3, 1, 2)
     else:
         both = octets[:, None, :, :] >> (tl.arange(0, 2) * SHIFT).to(tl.uint8)[None, :, None, None]
-    return both.reshape(2 * ROWS, STEP)
+    return both.reshape(2 * HEIGHT, BLOCK_K)
 
 
 @triton.jit
@@ -91,7 +93,7 @@ def group_of(weight: Weight, channel: tl.tensor, k: tl.tensor, GROUP: tl.constex
     if GROUP == 0:
         group = channel
     else:
-        group = channel * (weight.depth // GROUP) + k // GROUP
+        group = channel * (weight.in_features // GROUP) + k // GROUP
     return tl.load(weight.scale + group), tl.load(weight.shift + group)
 
 

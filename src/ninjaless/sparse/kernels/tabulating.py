@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ninjaless.sparse import tables
+from ninjaless.sparse.maps import tables
 from ninjaless.sparse.kernels.hashing import EMPTY, joined, row_of
 
 MASK_BITS, BAND = tl.constexpr(tables.MASK_BITS), tl.constexpr(tables.BAND)
@@ -23,11 +23,11 @@ def look_up(
     stride_x: tl.tensor,
     stride_y: tl.tensor,
     stride_z: tl.tensor,
-    DIVIDES: tl.constexpr,
+    REVERSE: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """For each target and tap, the row at `target * stride + offset`, or at `(target - offset) / stride` if DIVIDES.
+    """For each target and tap, the row at `target * stride + offset`, or at `(target - offset) / stride` if REVERSE.
 
     `stencil` holds each tap's offset, then each bit's significance.
     """
@@ -39,9 +39,9 @@ def look_up(
         tap = bit * taps_per_bit + member
         exists = (tap < taps) & (row < rows)[:, None]
         offset = stencil + 3 * tl.minimum(tap, taps - 1)
-        x, x_is_whole = stepped(tl.load(own + 1), tl.load(offset), stride_x, DIVIDES)
-        y, y_is_whole = stepped(tl.load(own + 2), tl.load(offset + 1), stride_y, DIVIDES)
-        z, z_is_whole = stepped(tl.load(own + 3), tl.load(offset + 2), stride_z, DIVIDES)
+        x, x_is_whole = stepped(tl.load(own + 1), tl.load(offset), stride_x, REVERSE)
+        y, y_is_whole = stepped(tl.load(own + 2), tl.load(offset + 1), stride_y, REVERSE)
+        z, z_is_whole = stepped(tl.load(own + 3), tl.load(offset + 2), stride_z, REVERSE)
         wanted = exists & x_is_whole & y_is_whole & z_is_whole
         neighbor = row_of(joined(tl.load(own), x), joined(y, z), wanted, coordinates, slots, last_slot)
         tl.store(found + row[:, None] * taps + tap, neighbor, exists)
@@ -55,10 +55,10 @@ def look_up(
 
 @triton.jit
 def stepped(
-    position: tl.tensor, offset: tl.tensor, stride: tl.tensor, DIVIDES: tl.constexpr
+    position: tl.tensor, offset: tl.tensor, stride: tl.tensor, REVERSE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where a tap leads on one axis, and whether that is a whole cell."""
-    if DIVIDES:
+    if REVERSE:
         cell = (position - offset) // stride
         return cell, cell * stride == position - offset
     else:

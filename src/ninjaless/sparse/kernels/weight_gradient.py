@@ -1,83 +1,89 @@
-"""For each tap, the sum over its pairs of outer products. Taps differ tenfold in pairs, so blocks take equal runs."""
+"""Split-K over each tap's pairs. Taps differ tenfold in pairs, so splits are of equal length."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def runs_of_taps(starts: tl.tensor, taps: tl.tensor, run_length: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+def splits_of_taps(starts: tl.tensor, taps: tl.tensor, split_length: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
     tap = tl.arange(0, TAPS)
     counts = tl.load(starts + tap + 1, tap < taps, other=0) - tl.load(starts + tap, tap < taps, other=0)
-    return tl.cdiv(counts, run_length).to(tl.int32)
+    return tl.cdiv(counts, split_length).to(tl.int32)
 
 
 @triton.jit
-def multiply_runs(
+def multiply_splits(
     x: tl.tensor,
     out_grad: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
     starts: tl.tensor,
     partials: tl.tensor,
-    run_length: tl.tensor,
-    depth: tl.tensor,
-    channels: tl.tensor,
+    split_length: tl.tensor,
+    in_channels: tl.tensor,
+    out_channels: tl.tensor,
     taps: tl.tensor,
     TAPS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """partials[run] = x[sources].T @ out_grad[targets], over up to `run_length` pairs of one tap."""
-    depth_blocks, channel_blocks = tl.cdiv(depth, DEPTH), tl.cdiv(channels, CHANNELS)
-    channel = tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)
-    inner = tl.program_id(0) // channel_blocks % depth_blocks * DEPTH + tl.arange(0, DEPTH)
-    run = tl.program_id(0) // (channel_blocks * depth_blocks)
+    """partials[split] = x[sources].T @ out_grad[targets], over up to `split_length` pairs of one tap."""
+    input_blocks, channel_blocks = tl.cdiv(in_channels, BLOCK_M), tl.cdiv(out_channels, BLOCK_N)
+    channel = tl.program_id(0) % channel_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
+    inner = tl.program_id(0) // channel_blocks % input_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    split = tl.program_id(0) // (channel_blocks * input_blocks)
 
-    runs = runs_of_taps(starts, taps, run_length, TAPS)
-    is_earlier = tl.cumsum(runs, 0) <= run
+    splits = splits_of_taps(starts, taps, split_length, TAPS)
+    is_earlier = tl.cumsum(splits, 0) <= split
     tap = tl.sum(is_earlier.to(tl.int32))
-    if tap >= taps:  # the host knows only a bound on the runs
+    if tap >= taps:  # the host knows only a bound on the splits
         return
-    first = tl.load(starts + tap) + (run - tl.sum(tl.where(is_earlier, runs, 0))).to(tl.int64) * run_length
-    count = tl.minimum(tl.load(starts + tap + 1) - first, run_length).to(tl.int32)
+    first = tl.load(starts + tap) + (split - tl.sum(tl.where(is_earlier, splits, 0))).to(tl.int64) * split_length
+    count = tl.minimum(tl.load(starts + tap + 1) - first, split_length).to(tl.int32)
 
-    sums = tl.zeros((DEPTH, CHANNELS), tl.float32)
-    for done in range(0, count, STEP):
-        pair = done + tl.arange(0, STEP)
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for done in range(0, count, BLOCK_K):
+        pair = done + tl.arange(0, BLOCK_K)
         source = tl.load(sources + first + pair, pair < count, other=0).to(tl.int64)
         target = tl.load(targets + first + pair, pair < count, other=0).to(tl.int64)
         exists = (pair < count)[:, None]
-        features = tl.load(x + source[:, None] * depth + inner[None, :], exists & (inner < depth)[None, :], other=0.0)
+        features = tl.load(
+            x + source[:, None] * in_channels + inner[None, :], exists & (inner < in_channels)[None, :], other=0.0
+        )
         grads = tl.load(
-            out_grad + target[:, None] * channels + channel[None, :], exists & (channel < channels)[None, :], other=0.0
+            out_grad + target[:, None] * out_channels + channel[None, :],
+            exists & (channel < out_channels)[None, :],
+            other=0.0,
         )
         sums = tl.dot(features.T, grads, sums, input_precision="tf32x3")
-    at = (run.to(tl.int64) * depth + inner)[:, None] * channels + channel[None, :]
-    tl.store(partials + at, sums, (inner < depth)[:, None] & (channel < channels)[None, :])
+    at = (split.to(tl.int64) * in_channels + inner)[:, None] * out_channels + channel[None, :]
+    tl.store(partials + at, sums, (inner < in_channels)[:, None] & (channel < out_channels)[None, :])
 
 
 @triton.jit
-def add_runs(
+def sum_splits(
     partials: tl.tensor,
     starts: tl.tensor,
     weight_grad: tl.tensor,
-    run_length: tl.tensor,
+    split_length: tl.tensor,
     size: tl.tensor,
     taps: tl.tensor,
     TAPS: tl.constexpr,
-    RUNS: tl.constexpr,
+    SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """In a fixed order, which atomics would not keep. `size` is that of one tap's matrix."""
     tap = tl.program_id(0) // tl.cdiv(size, BLOCK)
     element = tl.program_id(0) % tl.cdiv(size, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    runs, each = runs_of_taps(starts, taps, run_length, TAPS), tl.arange(0, TAPS)
-    first, stop = tl.sum(tl.where(each < tap, runs, 0)), tl.sum(tl.where(each <= tap, runs, 0))
-    sums = tl.zeros((RUNS, BLOCK), tl.float32)
-    for start in range(first, stop, RUNS):
-        run = (start + tl.arange(0, RUNS))[:, None]
+    splits, each = splits_of_taps(starts, taps, split_length, TAPS), tl.arange(0, TAPS)
+    first, stop = tl.sum(tl.where(each < tap, splits, 0)), tl.sum(tl.where(each <= tap, splits, 0))
+    sums = tl.zeros((SPLITS, BLOCK), tl.float32)
+    for start in range(first, stop, SPLITS):
+        split = (start + tl.arange(0, SPLITS))[:, None]
         sums += tl.load(
-            partials + run.to(tl.int64) * size + element[None, :], (run < stop) & (element < size)[None, :], other=0.0
+            partials + split.to(tl.int64) * size + element[None, :],
+            (split < stop) & (element < size)[None, :],
+            other=0.0,
         )
     tl.store(weight_grad + tap.to(tl.int64) * size + element, tl.sum(sums, 0), element < size)

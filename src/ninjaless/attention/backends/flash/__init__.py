@@ -1,0 +1,1 @@
+"""FlashAttention over a pattern's walk. The portable and the Hopper backend share their plans."""

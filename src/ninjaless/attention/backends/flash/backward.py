@@ -1,0 +1,111 @@
+"""The backward pass's launches: their order, their buffers, and the sums that finish their partial gradients."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ninjaless.attention.backends import Fill, Problem
+from ninjaless.attention.backends.flash import reductions
+from ninjaless.attention.backends.flash.plans import Arguments, Heads, Job, Kernels, value_slices
+from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.patterns import Pattern
+from ninjaless.runtime.arguments import Launch
+from ninjaless.runtime.device import Gpu, gpu_of
+from ninjaless.runtime.plans import Planned
+
+_MOST_SUMS = 192  # in one thread's registers
+_SUMMED_OVER_SLICES = ("query_grad", "key_grad", "bias_grad", "additional_keys_grad")
+
+
+class BackwardKernels(Kernels, Protocol):
+    @property
+    def portable(self) -> Kernels:
+        """Those that reduce the gradients of the bias and of additional keys."""
+
+    def can_stream(self, tensor: Tensor) -> bool:
+        """Whether it reads this layout well."""
+
+
+@Planned
+def _query_gradient(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float) -> Launch:
+    a = Arguments(gpu, buffers, kernels, pattern, scale, Job.QUERY_GRADIENT)
+    inputs = a.queries, a.keys, a.additional, a.bias, a.heads_per_key, a.scale, a.address.rows(buffers.out)
+    return a.launch(*inputs, a.address.scalars(buffers.lse_grad), a.address.rows(buffers.query_grad))
+
+
+@Planned
+def _key_gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float) -> Launch:
+    a = Arguments(gpu, buffers, kernels, pattern, scale, Job.KEY_GRADIENTS)
+    return a.launch(a.queries, a.keys, a.bias, a.heads_per_key, a.scale, a.key_grads)
+
+
+def prepare_backward(kernels: BackwardKernels, problem: Problem, sample: Buffers) -> Fill:
+    width = kernels.widest_value(Heads.of(sample))
+    if sample.value.shape[-1] <= width:
+        fill = _prepare_slice(kernels, problem, sample)
+        return lambda buffers: fill(problem.heads_last(buffers))
+
+    # Each later slice of the values adds to the other gradients. The lse's own gradient counts once.
+    def later(buffers: Buffers) -> Buffers:
+        wanted = {name: grad for name in _SUMMED_OVER_SLICES if (grad := getattr(buffers, name)) is not None}
+        return buffers._replace(lse_grad=None, **{name: torch.empty_like(grad) for name, grad in wanted.items()})
+
+    first, *rest = value_slices(sample, width)
+    fill_first, *fill_rest = [_prepare_slice(kernels, problem, each) for each in (first, *map(later, rest))]
+
+    def fill_in_slices(buffers: Buffers) -> None:
+        first, *rest = value_slices(problem.heads_last(buffers), width)
+        fill_first(first)
+        for fill, each in zip(fill_rest, map(later, rest), strict=True):
+            fill(each)
+            for name in _SUMMED_OVER_SLICES:
+                if (grad := getattr(first, name)) is not None:
+                    grad += getattr(each, name)
+
+    return fill_in_slices
+
+
+def _prepare_slice(kernels: BackwardKernels, problem: Problem, sample: Buffers) -> Fill:
+    pattern, scale, query_heads = problem.pattern, problem.scale, sample.query.shape[-2]
+    # After a sum(), for one, the output's gradient is a single broadcast element.
+    copies_out_grad = not kernels.can_stream(sample.out_grad)
+    has_key_grads = sample.key_grad is not None
+    is_gqa = has_key_grads and query_heads != sample.key.shape[-2]
+
+    def with_scratch(buffers: Buffers, device: torch.device | None = None) -> Buffers:
+        scratch = {"delta": torch.empty_like(buffers.lse, device=device)}
+        if copies_out_grad:
+            scratch["out_grad"] = torch.empty_like(buffers.out, device=device).copy_(buffers.out_grad)
+        if is_gqa:  # the kernel writes one for each query head
+            for name, grad in (("key_grad", buffers.key_grad), ("value_grad", buffers.value_grad)):
+                scratch[name] = grad.new_empty((*grad.shape[:-2], query_heads, grad.shape[-1]))
+        return buffers._replace(**scratch)  # type: ignore[arg-type]
+
+    future = with_scratch(sample, torch.device("meta"))
+    launches = [_query_gradient.prepare(future, kernels, pattern, scale)]  # first, since it stores delta
+    if has_key_grads:
+        config = kernels.config(gpu_of(sample.query.device), pattern, heads := Heads.of(sample), Job.KEY_GRADIENTS)
+        # Scoring twice costs less than sums that spill.
+        at_once = config.block_m * (heads.dim + heads.value_dim) <= _MOST_SUMS * 32 * config.warps
+        passes = [future] if at_once else [future._replace(value_grad=None), future._replace(key_grad=None)]
+        launches += [_key_gradients.prepare(each, kernels, pattern, scale) for each in passes]
+    padding = pattern.key_count if has_key_grads and pattern.key_count != sample.key.shape[1] else None
+
+    def fill(buffers: Buffers) -> None:
+        working = with_scratch(buffers)
+        for launch in launches:
+            launch(working)
+        if is_gqa:
+            reductions.sum_over_query_heads(buffers.key_grad, working.key_grad)
+            reductions.sum_over_query_heads(buffers.value_grad, working.value_grad)
+        if padding is not None:
+            buffers.key_grad[:, padding:] = buffers.value_grad[:, padding:] = 0
+        if buffers.bias_grad is not None:
+            reductions.fill_bias_gradient(kernels.portable, problem, working)
+        if buffers.additional_keys_grad is not None:
+            reductions.fill_additional_gradients(kernels.portable, problem, working)
+
+    return fill

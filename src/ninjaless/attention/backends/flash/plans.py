@@ -1,0 +1,192 @@
+"""The arguments that all flash kernels share, and the forward pass's launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from ninjaless.attention.backends import Fill, Problem
+from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Mapped, Queries, Rows, Scale, Triple, Walk
+from ninjaless.attention.patterns import Config, Extents, Pattern, WalkPlan
+from ninjaless.runtime.arguments import Constant, Integer, Launch
+from ninjaless.runtime.device import Gpu
+from ninjaless.runtime.plans import Operand, Planned, constants, divisor, need_wide_offsets, power_of_two_above
+
+WIDEST_HEAD = 256
+ABSENT = Rows._make([None] * len(Rows._fields))
+_LOG2_E = math.log2(math.e)
+
+Choices = Mapping[Config, float]  # each with its relative time for one score
+_AS_WIDE_AS_VALUES = ("value", "additional_values", "out", "out_grad", "value_grad", "additional_values_grad")
+
+
+class Job(Enum):
+    FORWARD = "forward"
+    QUERY_GRADIENT = "query gradient"
+    KEY_GRADIENTS = "key gradients"
+    REDUCTION = "reduction"  # the gradients of the bias and of additional keys
+    UNFUSED = "unfused"
+
+
+class Heads(NamedTuple):
+    """All that a rule may know of a call's tensors."""
+
+    dim: int  # padded, as it lies in shared memory
+    value_dim: int
+    itemsize: int
+    is_plain: bool  # with neither a bias nor additional keys
+
+    @classmethod
+    def of(cls, buffers: Buffers) -> Heads:
+        dims = padded_width(buffers.key.shape[-1]), padded_width(buffers.value.shape[-1])
+        return cls(*dims, buffers.key.dtype.itemsize, buffers.bias is None and buffers.additional_keys is None)
+
+
+class Kernels(Protocol):
+    """What tells one flash backend from another."""
+
+    def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config: ...
+
+    def widest_value(self, heads: Heads) -> int:
+        """Values wider than this are independent slices under the same weights, each with its own launches."""
+
+    def source(self, address: Addressing, operand: Operand, box: Extents, length: int | None) -> Rows | Mapped:
+        """A tensor that a kernel reads box after box. Past `length` on its last token axis, it must read nothing."""
+
+    def kernel(self, job: Job) -> object: ...
+
+    def options(self, config: Config) -> Mapping[str, object]: ...
+
+
+def padded_width(width: int) -> int:
+    """Tensor cores take a power of two, from 16."""
+    return max(16, power_of_two_above(width))
+
+
+def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
+    return min(choices, key=lambda each: choices[each] * pattern.scores_per_token(each, job is Job.KEY_GRADIENTS))
+
+
+def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
+    settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages
+    return Walk._make((*constants(*plan.functions, *settings), plan.arguments))
+
+
+class Addressing:
+    """Describes one launch's operands by their strides. Offsets take 64 bits only if one of them needs that."""
+
+    def __init__(self, operands: Sequence[object]) -> None:
+        self._wide = need_wide_offsets(operands)
+
+    def rows(self, operand: Operand) -> Rows:
+        *strides, channel = operand.live_strides
+        if channel == 1:
+            return self._described(operand, strides, Constant(1), operand.shape[-1], operand.row_alignment)
+        return self._described(operand, strides, Integer(channel, wide=self._wide), operand.shape[-1])
+
+    def scalars(self, operand: Operand | None) -> Rows:
+        """A tensor of [batch, *tokens, heads]."""
+        return self._described(operand, operand.live_strides, Constant(0)) if operand else ABSENT
+
+    def slots(self, operand: Operand) -> Rows:
+        """A tensor of [batch, *tokens, heads, keys of a window]. Kernels never hold a whole row of it."""
+        *strides, slot = operand.live_strides
+        adjoin = slot == 1 and not self._wide
+        return self._described(operand, strides, Constant(1) if adjoin else Integer(slot, wide=self._wide))
+
+    def bias(self, operand: Operand | None) -> Rows:
+        if operand is None:
+            return ABSENT
+        head, *offsets = operand.live_strides
+        return self._described(operand, (0, *offsets, head), Constant(0))
+
+    def _described(
+        self, operand: Operand, strides: Sequence[int], channel: object, width: int = 1, alignment: int = 1
+    ) -> Rows:
+        batch, *tokens, head = [Integer(stride, alignment, self._wide) for stride in strides]
+        padded = Triple(*[Constant(0)] * (3 - len(tokens)), *tokens)
+        return Rows(operand.pointer(alignment), batch, padded, head, channel, *constants(width, padded_width(width)))
+
+
+class Arguments:
+    """One launch's arguments, each under the name that the kernels give it."""
+
+    def __init__(self, gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float, job: Job) -> None:
+        self._buffers, self._kernels, self._pattern, self._job = buffers, kernels, pattern, job
+        self.config = kernels.config(gpu, pattern, Heads.of(buffers), job)
+        self._plan = pattern.walk(self.config, buffers, inverse := job is Job.KEY_GRADIENTS)
+        boxes = self._plan.own_box, self._plan.visited_box
+        self._query_box, self._key_box = reversed(boxes) if inverse else boxes
+        self.address = Addressing(buffers)
+        self.bias = self.address.bias(buffers.bias)
+        self.heads_per_key = divisor(buffers.query.shape[-2] // buffers.key.shape[-2])
+        is_folded = buffers.bias is None and scale > 0
+        self.scale = Scale(None, scale * _LOG2_E, scale) if is_folded else Scale(scale, _LOG2_E, scale)
+
+    def per_query(self, operand: Operand) -> Rows | Mapped:
+        return self._kernels.source(self.address, operand, self._query_box, None)
+
+    @property
+    def queries(self) -> Queries:
+        buffers, scalars = self._buffers, self.address.scalars
+        sources = self.per_query(buffers.query), self.per_query(buffers.out_grad)
+        return Queries(*sources, scalars(buffers.lse), scalars(buffers.delta))
+
+    @property
+    def keys(self) -> Keys:
+        # Padding may hold anything, and a weight of zero would not silence a NaN.
+        both, length = (self._buffers.key, self._buffers.value), self._pattern.key_count
+        return Keys(*[self._kernels.source(self.address, each, self._key_box, length) for each in both])
+
+    @property
+    def additional(self) -> AdditionalKeys:
+        both, box = (self._buffers.additional_keys, self._buffers.additional_values), (1, 1, self.config.block_n)
+        if both[0] is None:
+            return AdditionalKeys(None, None, None, Constant(False))
+        keys, values = [self._kernels.source(self.address, each, box, None) for each in both]
+        return AdditionalKeys(keys, values, both[0].shape[1], Constant(True))
+
+    @property
+    def key_grads(self) -> Keys:
+        """One that this launch leaves to another has only its width."""
+        buffers, rows = self._buffers, self.address.rows
+        pairs = (buffers.key_grad, buffers.key), (buffers.value_grad, buffers.value)
+        return Keys(*[rows(grad) if grad else rows(tensor)._replace(data=None) for grad, tensor in pairs])
+
+    def launch(self, *arguments: object) -> Launch:
+        walk = walk_argument(self._plan, self.config, self._job is Job.KEY_GRADIENTS)
+        kernel, options = self._kernels.kernel(self._job), self._kernels.options(self.config)
+        return Launch(kernel, self._plan.programs, (walk, *arguments), options)
+
+
+@Planned
+def _attend(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float) -> Launch:
+    a = Arguments(gpu, buffers, kernels, pattern, scale, Job.FORWARD)
+    inputs = a.per_query(buffers.query), a.keys, a.additional, a.bias, a.heads_per_key, a.scale
+    return a.launch(*inputs, a.address.rows(buffers.out), a.address.scalars(buffers.lse))
+
+
+def prepare_forward(kernels: Kernels, problem: Problem, sample: Buffers) -> Fill:
+    width = kernels.widest_value(Heads.of(sample))
+    launches = [_attend.prepare(each, kernels, problem.pattern, problem.scale) for each in value_slices(sample, width)]
+    if len(launches) == 1:
+        return launches[0]
+
+    def fill(buffers: Buffers) -> None:
+        for launch, each in zip(launches, value_slices(buffers, width), strict=True):
+            launch(each)
+
+    return fill
+
+
+def value_slices(buffers: Buffers, width: int) -> list[Buffers]:
+    if buffers.value.shape[-1] <= width:
+        return [buffers]
+    whole = {name: tensor for name in _AS_WIDE_AS_VALUES if (tensor := getattr(buffers, name)) is not None}
+    return [
+        buffers._replace(**{name: tensor[..., first : first + width] for name, tensor in whole.items()})
+        for first in range(0, buffers.value.shape[-1], width)
+    ]

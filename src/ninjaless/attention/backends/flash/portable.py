@@ -1,0 +1,131 @@
+"""The portable backend: what its Triton kernels take, and the rule that chooses their config."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ninjaless.attention.backends import Problem
+from ninjaless.attention.backends.flash import backward, plans
+from ninjaless.attention.backends.flash.plans import WIDEST_HEAD, Addressing, Choices, Heads, Job
+from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.kernels.arguments import Rows
+from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Pattern
+from ninjaless.runtime import device
+from ninjaless.runtime.device import Gpu
+from ninjaless.runtime.plans import Operand
+
+LONGEST_AXIS = 2**30  # positions are 32-bit, and kernels add to them
+
+# As `tools/sweep_configs.py` measures them on Hopper. The inner key is the widest head.
+_SMALL_WINDOWS: dict[Job, dict[int, Choices]] = {
+    Job.FORWARD: {
+        32: {Config(32, 32, 1, 2, registers=128): 1, Config(64, 32, 4, 3): 0.87, Config(16, 32, 1, 2): 1.4},
+        128: {Config(64, 32, 4, 3): 1, Config(16, 32, 1, 2): 2.1},
+    },
+    Job.QUERY_GRADIENT: {
+        64: {Config(64, 32, 4, 3): 1, Config(16, 32, 1, 2): 2.1},
+        128: {Config(64, 32, 4, 2): 1},
+    },
+    Job.KEY_GRADIENTS: {
+        32: {Config(32, 32, 1, 2): 1, Config(64, 32, 4, 3): 0.9, Config(16, 32, 1, 3): 1.5},
+        64: {Config(64, 32, 4, 3): 1, Config(16, 32, 1, 2): 2.3},
+        128: {Config(64, 32, 4, 3): 1},
+    },
+    Job.REDUCTION: {128: {Config(64, 32, 4, 2): 1}},
+    Job.UNFUSED: {128: {Config(16, 32, 1, 3): 1, Config(64, 32, 4, 3): 0.7}},
+}
+_LARGE_WINDOWS: dict[Job, dict[int, Choices]] = {
+    Job.FORWARD: {
+        32: {Config(128, 64, 4, 3): 1, Config(64, 64, 4, 3): 1.18, Config(64, 32, 4, 2): 1.4},
+        128: {Config(128, 64, 8, 2, registers=128): 1, Config(64, 64, 4, 3): 1.18, Config(64, 32, 4, 2): 1.4},
+    },
+    Job.QUERY_GRADIENT: {128: {Config(128, 64, 8, 3): 1, Config(64, 64, 4, 2): 1.15, Config(64, 32, 4, 2): 1.4}},
+    Job.KEY_GRADIENTS: {
+        32: {Config(128, 64, 4, 3): 1, Config(64, 64, 4, 3): 1.15},
+        64: {Config(64, 64, 4, 3): 1},
+        128: {Config(128, 64, 8, 3): 1, Config(64, 32, 4, 2): 1.3},
+    },
+    Job.REDUCTION: {128: {Config(64, 32, 4, 2): 1}},
+    Job.UNFUSED: {128: {Config(64, 32, 4, 3): 1}},
+}
+# Large windows and head dims over 128, in 16 bits. Only Hopper's tensor cores leave the registers to the sums.
+_WIDE_HEADS: dict[Job, Choices] = {
+    Job.FORWARD: {Config(128, 64, 8, 2): 1, Config(64, 32, 4, 2): 1.3},
+    Job.QUERY_GRADIENT: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.6},
+    Job.KEY_GRADIENTS: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.4},
+}
+_SMALLEST = Config(16, 16, 2, 1)
+
+
+class Portable:
+    path = "triton"
+    prepare_forward = plans.prepare_forward
+    prepare_backward = backward.prepare_backward
+
+    @property
+    def portable(self) -> Portable:
+        return self
+
+    def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
+        query = sample.query
+        if obstacle := device.triton_obstacle(query.device) or device.dtype_obstacle(query.dtype):
+            return obstacle
+        if query.shape[-1] > WIDEST_HEAD:
+            return f"kernels take a head dim of at most {WIDEST_HEAD}; use more and narrower heads"
+        if max(*query.shape[1:-2], *sample.key.shape[1:-2]) > LONGEST_AXIS:
+            return "kernels take at most 2**30 tokens on one axis; split the sequence"
+        return problem.pattern.obstacle(self.path)
+
+    def can_stream(self, tensor: Tensor) -> bool:
+        return tensor.stride(-1) == 1
+
+    def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
+        widest = max(heads.dim, heads.value_dim)
+        is_small, is_tuned = pattern.volume < SMALL_WINDOW, gpu.arch == 90 and heads.is_plain
+        if widest > 128 and heads.itemsize == 2 and is_tuned and not is_small and job in _WIDE_HEADS:
+            return plans.cheapest(_WIDE_HEADS[job], pattern, job)
+        choices: Choices
+        if heads.itemsize == 4 or widest > 128:
+            choices = (
+                {Config(64, 32, 4, 2): 1, Config(32, 32, 2, 2): 1.2}
+                if job is Job.FORWARD
+                else {Config(32, 32, 4, 2): 1}
+            )
+        elif is_small or is_tuned:
+            by_width = (_SMALL_WINDOWS if is_small else _LARGE_WINDOWS)[job]
+            choices = next(configs for width, configs in by_width.items() if widest <= width)
+        else:  # the configs for narrow heads have no registers to spare
+            choices = _LARGE_WINDOWS[job][128]
+        fitting = {
+            each: cost for each, cost in choices.items() if _shared_memory(each, heads, job) <= gpu.shared_memory
+        }
+        config = plans.cheapest(fitting, pattern, job) if fitting else _SMALLEST
+        # A cap on registers lets more blocks share an SM. Other cards and longer kernels would spill under it.
+        return config if is_tuned else config._replace(registers=None)
+
+    def widest_value(self, heads: Heads) -> int:
+        return WIDEST_HEAD
+
+    def source(self, address: Addressing, operand: Operand, box: Extents, length: int | None) -> Rows:
+        return address.rows(operand)  # the walk's boxes end at `length`
+
+    def kernel(self, job: Job) -> object:
+        from ninjaless.attention.kernels.portable.backward import key_gradients, query_gradient
+        from ninjaless.attention.kernels.portable.forward import attend
+
+        return {Job.FORWARD: attend, Job.QUERY_GRADIENT: query_gradient, Job.KEY_GRADIENTS: key_gradients}[job]
+
+    def options(self, config: Config) -> Mapping[str, object]:
+        return {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
+
+
+def _shared_memory(config: Config, heads: Heads, job: Job) -> int:
+    both = heads.dim + heads.value_dim
+    elements = config.block_m * (heads.dim if job is Job.FORWARD else both) + config.stages * config.block_n * both
+    copies = 2 if heads.itemsize == 4 else 1  # float32 operands are split in two
+    return copies * (elements + config.block_m * config.block_n) * heads.itemsize
+
+
+PORTABLE = Portable()

@@ -1,0 +1,154 @@
+"""The forward kernel for Hopper: one warp copies boxes by TMA, and two or three warpgroups take 64 queries each.
+
+No warpgroup overlaps its own softmax with its products. They drift apart and keep the tensor cores busy for each other,
+which measures faster than two warpgroups that do overlap and so need twice the registers for scores.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Mapped, Rows, Scale, Walk
+from ninjaless.attention.kernels.division import divide
+from ninjaless.attention.kernels.hopper.pipeline import (
+    Ring,
+    Shared,
+    accumulator_layout,
+    acquire,
+    as_operand,
+    fill,
+    make_ring,
+    release,
+    row_numbers,
+    skip,
+    specialize,
+    store_through,
+    times_transposed,
+)
+from ninjaless.attention.kernels.rows import addresses, line, mask_past_edge
+from ninjaless.attention.kernels.softmax import LOWEST, Softmax, log_sum_exp, normalize, online_softmax_step
+from ninjaless.runtime.arguments import Divisor
+
+
+class Rings(NamedTuple):
+    query: Ring  # a stage for each warpgroup, used once
+    key: Ring
+    value: Ring
+
+
+@gluon.jit
+def stream_keys(
+    walk: Walk,
+    block: gl.tuple,
+    key_ring: Ring,
+    value_ring: Ring,
+    keys: Keys,
+    additional: AdditionalKeys,
+    head: gl.tensor,
+) -> None:
+    cursor = walk.start(walk, block)
+    for step in range(block.steps):
+        box = walk.visited(walk, block, cursor, 0)
+        fill(key_ring, step, keys.key, block.batch, head, box)
+        fill(value_ring, step, keys.value, block.batch, head, box)
+        cursor = walk.advance(walk, block, cursor)
+    if additional.present:
+        for step in range(gl.cdiv(additional.length, walk.block_n)):
+            box = line(step * walk.block_n, additional.length, 0)
+            fill(key_ring, block.steps + step, additional.key, block.batch, head, box)
+            fill(value_ring, block.steps + step, additional.value, block.batch, head, box)
+
+
+@gluon.jit
+def _produce(
+    walk: Walk, rings: Rings, query: Mapped, keys: Keys, additional: AdditionalKeys, heads_per_key: Divisor
+) -> None:
+    block = walk.locate(walk, gl.program_id(0))
+    for warpgroup in gl.static_range(walk.warpgroups):
+        fill(rings.query, warpgroup, query, block.batch, block.head, walk.own(walk, block, warpgroup, 0))
+    stream_keys(walk, block, rings.key, rings.value, keys, additional, divide(block.head, heads_per_key)[0])
+
+
+@gluon.jit
+def _score(rings: Rings, step: gl.tensor, q: Shared) -> gl.tensor:
+    scores = times_transposed(q, acquire(rings.key, step), False)
+    release(rings.key, step)
+    return scores
+
+
+@gluon.jit
+def _weigh(
+    rings: Rings, step: gl.tensor, softmax: Softmax, weighted: gl.tensor, scores: gl.tensor, scale: Scale
+) -> tuple[Softmax, gl.tensor]:
+    softmax, weights, decay = online_softmax_step(softmax, scores, scale)
+    weighted *= gl.convert_layout(decay, gl.SliceLayout(1, weighted.type.layout))[:, None]
+    weights = as_operand(weights, rings.value.tiles.dtype, weighted.shape[1])
+    weighted = warpgroup_mma(weights, acquire(rings.value, step), weighted)
+    release(rings.value, step)
+    return softmax, weighted
+
+
+@gluon.jit
+def _consume(
+    walk: Walk, rings: Rings, additional: AdditionalKeys, scale: Scale, out: Rows, lse: Rows, warpgroup: gl.constexpr
+) -> None:
+    by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(walk.block_n))
+    rows = gl.arange(0, 64, by_row)
+    columns = gl.arange(0, walk.block_n, gl.SliceLayout(0, accumulator_layout(walk.block_n)))
+    block = walk.locate(walk, gl.program_id(0))
+    bounds = walk.row_bounds(walk, block, warpgroup, rows)
+    q = acquire(rings.query, warpgroup)
+
+    softmax = Softmax(gl.full([64], LOWEST, gl.float32, by_row), gl.zeros([64], gl.float32, by_row))
+    weighted = gl.zeros([64, out.width], gl.float32, accumulator_layout(out.width))
+    cursor = walk.start(walk, block)
+    for step in range(block.steps):
+        if walk.is_seen(walk, bounds, cursor):
+            scores = walk.mask(walk, bounds, cursor, columns, _score(rings, step, q))
+            softmax, weighted = _weigh(rings, step, softmax, weighted, scores, scale)
+        else:
+            skip(rings.key, step)
+            skip(rings.value, step)
+        cursor = walk.advance(walk, block, cursor)
+    if additional.present:
+        for step in range(gl.cdiv(additional.length, walk.block_n)):
+            box = line(step * walk.block_n, additional.length, columns)
+            scores = mask_past_edge(box, _score(rings, block.steps + step, q))
+            softmax, weighted = _weigh(rings, block.steps + step, softmax, weighted, scores, scale)
+
+    queries = walk.own(walk, block, warpgroup, rows)
+    gl.store(addresses(lse, block.batch, block.head, queries), log_sum_exp(softmax, scale), queries.real)
+    total = gl.convert_layout(softmax.total, gl.SliceLayout(1, weighted.type.layout))
+    queries = walk.own(walk, block, warpgroup, row_numbers(out.width))
+    store_through(q, out, block.batch, block.head, queries, normalize(total, weighted))
+
+
+@gluon.jit
+def attend(
+    walk: Walk,
+    query: Mapped,
+    keys: Keys,
+    additional: AdditionalKeys,
+    bias: Rows,
+    heads_per_key: Divisor,
+    scale: Scale,
+    out: Rows,
+    lse: Rows,
+) -> None:
+    gl.static_assert(bias.data is None)
+    rings = Rings(
+        make_ring(query, walk.warpgroups, 1),
+        make_ring(keys.key, walk.stages, walk.warpgroups),
+        make_ring(keys.value, walk.stages, walk.warpgroups),
+    )
+    specialize(
+        _produce,
+        (walk, rings, query, keys, additional, heads_per_key),
+        _consume,
+        (walk, rings, additional, scale, out, lse),
+        walk.warpgroups,
+    )

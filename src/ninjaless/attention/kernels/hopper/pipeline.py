@@ -1,0 +1,161 @@
+"""What the Hopper kernels share: TMA copies of boxes, and the ring of shared memory that they land in."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
+
+from ninjaless.attention.kernels.arguments import Mapped, Rows
+from ninjaless.attention.kernels.rows import Box, store_channels
+
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.9
+
+Shared: TypeAlias = gl.shared_memory_descriptor
+
+
+class Ring(NamedTuple):
+    """Tiles that a producer fills and consumers drain, in turn."""
+
+    tiles: Shared
+    filled: Shared
+    drained: Shared
+
+
+@gluon.constexpr_function
+def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, 16])
+
+
+@gluon.jit
+def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
+    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(count):
+        mbarrier.init(made.index(index), arrivals)
+    return made
+
+
+@gluon.jit
+def make_ring(source: Mapped, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
+    box: gl.constexpr = source.descriptor.block_shape
+    shape: gl.constexpr = [stages, 1, box[1], box[2], box[3], box[4]]
+    tiles = gl.allocate_shared_memory(source.descriptor.dtype, shape, source.descriptor.layout)
+    return Ring(tiles, barriers(stages, 1), barriers(stages, consumers))
+
+
+@gluon.jit
+def reserve(ring: Ring, turn: gl.tensor) -> gl.tensor:
+    """Wait until this turn's stage is free."""
+    stage = turn % ring.tiles.shape[0]
+    mbarrier.wait(ring.drained.index(stage), (turn // ring.tiles.shape[0] & 1) ^ 1)
+    return stage
+
+
+@gluon.jit
+def fill(ring: Ring, turn: gl.tensor, source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> None:
+    stage = reserve(ring, turn)
+    mbarrier.expect(ring.filled.index(stage), source.descriptor.block_type.nbytes)
+    corner = [batch, box.corner.t, box.corner.y, box.corner.x, head * source.head]
+    _tma_load(source.descriptor, corner, ring.filled.index(stage), ring.tiles.index(stage))
+
+
+@gluon.jit
+def arrived(ring: Ring, turn: gl.tensor) -> Shared:
+    stage = turn % ring.tiles.shape[0]
+    mbarrier.wait(ring.filled.index(stage), turn // ring.tiles.shape[0] & 1)
+    return ring.tiles.index(stage)
+
+
+@gluon.jit
+def acquire(ring: Ring, turn: gl.tensor) -> Shared:
+    """Wait for a box, and view it as [tokens, width]."""
+    tile = arrived(ring, turn)
+    return tile.reshape([tile.shape[1] * tile.shape[2] * tile.shape[3], tile.shape[4]])
+
+
+@gluon.jit
+def release(ring: Ring, turn: gl.tensor) -> None:
+    mbarrier.arrive(ring.drained.index(turn % ring.tiles.shape[0]))
+
+
+@gluon.jit
+def skip(ring: Ring, turn: gl.tensor) -> None:
+    arrived(ring, turn)  # or this release could count toward the stage's previous turn
+    release(ring, turn)
+
+
+@gluon.jit
+def times_transposed(ours: Shared, theirs: Shared, is_async: gl.constexpr) -> gl.tensor:
+    columns: gl.constexpr = theirs.shape[0]
+    unused = gl.zeros([64, columns], gl.float32, accumulator_layout(columns))
+    return warpgroup_mma(ours, theirs.permute((1, 0)), unused, use_acc=False, is_async=is_async)
+
+
+@gluon.jit
+def as_operand(tile: gl.tensor, dtype: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+    """An accumulator as the left operand of a product `width` wide. It stays in the registers that it is in."""
+    return gl.convert_layout(tile.to(dtype), gl.DotOperandLayout(0, accumulator_layout(width), k_width=2))
+
+
+@gluon.constexpr_function
+def row_layout(width: int) -> gl.BlockedLayout:
+    """Each thread holds 16 bytes of a row."""
+    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+
+
+@gluon.jit
+def row_numbers(width: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, 64, gl.SliceLayout(1, row_layout(width)))
+
+
+@gluon.jit
+def channel_numbers(width: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, width, gl.SliceLayout(0, row_layout(width)))
+
+
+@gluon.jit
+def store_through(spent: Shared, rows: Rows, batch: gl.tensor, head: gl.tensor, box: Box, tile: gl.tensor) -> None:
+    """The epilogue: write an accumulator in whole rows, regrouping it in shared memory that is no longer needed."""
+    spent.store(tile.to(spent.dtype))
+    store_channels(rows, batch, head, box, channel_numbers(rows.width), spent.load(row_layout(rows.width)))
+
+
+@gluon.jit
+def _produce_with(produce: gl.constexpr, sources: gl.tuple) -> None:
+    produce(*sources)
+
+
+@gluon.jit
+def _consume_as(consume: gl.constexpr, arguments: gl.tuple, warpgroup: gl.constexpr) -> None:
+    consume(*arguments, warpgroup)
+
+
+@gluon.jit
+def specialize(
+    produce: gl.constexpr, sources: gl.tuple, consume: gl.constexpr, arguments: gl.tuple, warpgroups: gl.constexpr
+) -> None:
+    """Run `produce(*sources)` on one warp, and `consume(*arguments, warpgroup)` on each warpgroup."""
+    fence_async_shared()  # TMA must see the barriers' first state
+    if warpgroups == 2:
+        gl.warp_specialize(
+            [
+                (_consume_as, (consume, arguments, 0)),
+                (_consume_as, (consume, arguments, 1)),
+                (_produce_with, (produce, sources)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume_as, (consume, arguments, 0)),
+                (_consume_as, (consume, arguments, 1)),
+                (_consume_as, (consume, arguments, 2)),
+                (_produce_with, (produce, sources)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

@@ -1,0 +1,1 @@
+"""Triton kernels for every pattern, dtype and layout, from sm_80 on."""

@@ -1,0 +1,160 @@
+"""The backward pass of FlashAttention-2, as two kernels.
+
+With P the softmax's weights and dO the output's gradient:
+
+    delta = rowsum(O * dO) - dlse        dS = P * (dO V' - delta)
+    dQ = scale * dS K        dK = scale * dS' Q        dV = P' dO
+
+Each kernel recomputes P from the saved lse and sums only into rows that it owns, so there are no atomics and every run
+gives the same bits. `query_gradient` runs first: it leaves delta for the others.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Queries, Rows, Scale, Splits, Triple, Walk
+from ninjaless.attention.kernels.division import divide
+from ninjaless.attention.kernels.portable.bias import mask_and_bias
+from ninjaless.attention.kernels.portable.products import product, raw_scores, row_products
+from ninjaless.attention.kernels.rows import Box, line, load, mask_past_edge, store
+from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, recompute_weights, store_delta
+from ninjaless.runtime.arguments import Divisor
+
+
+@triton.jit
+def score_gradients(
+    scores: tl.tensor, normalizer: tl.tensor, delta: tl.tensor, out_grad: tl.tensor, v: tl.tensor, scale: Scale
+) -> tl.tensor:
+    """dS, with a row for each query."""
+    weights = recompute_weights(scores, normalizer[:, None], scale)
+    return weights * (row_products(out_grad, v) - delta[:, None])
+
+
+@triton.jit
+def query_gradient(
+    walk: Walk,
+    queries: Queries,
+    keys: Keys,
+    additional: AdditionalKeys,
+    bias: Rows,
+    heads_per_key: Divisor,
+    scale: Scale,
+    out: Rows,
+    lse_grad: Rows,
+    query_grad: Rows,
+) -> None:
+    rows, columns = tl.arange(0, walk.block_m), tl.arange(0, walk.block_n)
+    block = walk.locate(walk, tl.program_id(0))
+    batch, head, key_head = block.batch, block.head, divide(block.head, heads_per_key)[0]
+    ours = walk.own(walk, block, 0, rows)
+    bounds = walk.row_bounds(walk, block, 0, rows)
+    q, out_grad = load(queries.query, batch, head, ours), load(queries.out_grad, batch, head, ours)
+    normalizer = load_normalizer(queries.lse, batch, head, ours)
+    delta = store_delta(queries.delta, lse_grad, batch, head, ours, load(out, batch, head, ours), out_grad)
+
+    total = tl.zeros([walk.block_m, query_grad.padded_width], tl.float32)
+    cursor = walk.start(walk, block)
+    for _ in range(block.steps):
+        box = walk.visited(walk, block, cursor, columns)
+        k, v = load(keys.key, batch, key_head, box), load(keys.value, batch, key_head, box)
+        scores = mask_and_bias(walk, block, bounds, cursor, columns, bias, raw_scores(q, k, scale))
+        total = product(score_gradients(scores, normalizer, delta, out_grad, v, scale), k, total)
+        cursor = walk.advance(walk, block, cursor)
+
+    if additional.present:
+        for step in range(tl.cdiv(additional.length, walk.block_n)):
+            box = line(step * walk.block_n, additional.length, columns)
+            k, v = load(additional.key, batch, key_head, box), load(additional.value, batch, key_head, box)
+            scores = mask_past_edge(box, raw_scores(q, k, scale))
+            total = product(score_gradients(scores, normalizer, delta, out_grad, v, scale), k, total)
+
+    store(query_grad, batch, head, ours, total * scale.whole)
+
+
+@triton.jit
+def _as_row(per_query: tl.tensor) -> tl.tensor:
+    """The gather hands these round through shared memory. Without it, each thread would load all that it needs."""
+    return tl.gather(per_query, tl.arange(0, per_query.shape[0]), 0)[None, :]
+
+
+@triton.jit
+def _add_key_gradients(
+    totals: Keys,
+    queries: Queries,
+    batch: tl.tensor,
+    head: tl.tensor,
+    box: Box,
+    q: tl.tensor,
+    v: tl.tensor,
+    scores: tl.tensor,
+    scale: Scale,
+) -> Keys:
+    """Add a box of queries' share of dK and dV. Here a row is a key, so P and dS come out already transposed."""
+    out_grad = load(queries.out_grad, batch, head, box)
+    weights = recompute_weights(scores, _as_row(load_normalizer(queries.lse, batch, head, box)), scale)
+    value_total = product(weights, out_grad, totals.value)
+    weight_grads = row_products(v, out_grad) - _as_row(load_delta(queries.delta, batch, head, box))
+    return Keys(product(weights * weight_grads, q, totals.key), value_total)
+
+
+@triton.jit
+def _no_gradients(count: tl.constexpr, grads: Keys) -> Keys:
+    key = tl.zeros([count, grads.key.padded_width], tl.float32)
+    return Keys(key, tl.zeros([count, grads.value.padded_width], tl.float32))
+
+
+@triton.jit
+def key_gradients(
+    walk: Walk, queries: Queries, keys: Keys, bias: Rows, heads_per_key: Divisor, scale: Scale, grads: Keys
+) -> None:
+    """One dK and dV for each query head; heads that share keys (GQA) are summed afterwards."""
+    rows, columns = tl.arange(0, walk.block_m), tl.arange(0, walk.block_n)
+    block = walk.locate(walk, tl.program_id(0))
+    batch, head, key_head = block.batch, block.head, divide(block.head, heads_per_key)[0]
+    ours = walk.own(walk, block, 0, rows)
+    bounds = walk.row_bounds(walk, block, 0, rows)
+    k, v = load(keys.key, batch, key_head, ours), load(keys.value, batch, key_head, ours)
+
+    totals = _no_gradients(walk.block_m, grads)
+    cursor = walk.start(walk, block)
+    for _ in range(block.steps):
+        box = walk.visited(walk, block, cursor, columns)
+        q = load(queries.query, batch, head, box)
+        scores = mask_and_bias(walk, block, bounds, cursor, columns, bias, raw_scores(k, q, scale))
+        totals = _add_key_gradients(totals, queries, batch, head, box, q, v, scores, scale)
+        cursor = walk.advance(walk, block, cursor)
+
+    if grads.key.data is not None:  # the compiler drops all the work for one that is not stored
+        store(grads.key, batch, head, ours, totals.key * scale.whole)
+    if grads.value.data is not None:
+        store(grads.value, batch, head, ours, totals.value)
+
+
+@triton.jit
+def additional_gradients(
+    splits: Splits, queries: Queries, additional: AdditionalKeys, heads_per_key: Divisor, scale: Scale, grads: Keys
+) -> None:
+    """Every query sees these few keys, so blocks share the queries out, and their splits are summed afterwards."""
+    program, key_block = divide(tl.program_id(0), splits.key_blocks)
+    program, split = divide(program, splits.count)
+    batch, head = divide(program, splits.heads)
+    key_head = divide(head, heads_per_key)[0]
+    ours = line(key_block * splits.block_m, additional.length, tl.arange(0, splits.block_m))
+    k, v = load(additional.key, batch, key_head, ours), load(additional.value, batch, key_head, ours)
+
+    totals = _no_gradients(splits.block_m, grads)
+    first = split * splits.split_length
+    end = tl.minimum(first + splits.split_length, splits.length)
+    for position in range(first, end, splits.block_n):
+        index = position + tl.arange(0, splits.block_n)
+        rest, x = divide(index, splits.width)
+        t, y = divide(rest, splits.height)
+        box = Box(Triple(0, 0, 0), Triple(t, y, x), index < end)
+        q = load(queries.query, batch, head, box)
+        totals = _add_key_gradients(totals, queries, batch, head, box, q, v, raw_scores(k, q, scale), scale)
+
+    in_split = Box(Triple(0, split, ours.corner.x), ours.offsets, ours.real)
+    store(grads.key, batch, head, in_split, totals.key * scale.whole)
+    store(grads.value, batch, head, in_split, totals.value)

@@ -1,0 +1,56 @@
+"""The forward pass of FlashAttention-2: an online softmax over the boxes of a walk."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Rows, Scale, Walk
+from ninjaless.attention.kernels.division import divide
+from ninjaless.attention.kernels.portable.bias import mask_and_bias
+from ninjaless.attention.kernels.portable.products import product, raw_scores
+from ninjaless.attention.kernels.rows import addresses, line, load, mask_past_edge, store
+from ninjaless.attention.kernels.softmax import LOWEST, Softmax, log_sum_exp, normalize, online_softmax_step
+from ninjaless.runtime.arguments import Divisor
+
+
+@triton.jit
+def attend(
+    walk: Walk,
+    query: Rows,
+    keys: Keys,
+    additional: AdditionalKeys,
+    bias: Rows,
+    heads_per_key: Divisor,
+    scale: Scale,
+    out: Rows,
+    lse: Rows,
+) -> None:
+    rows, columns = tl.arange(0, walk.block_m), tl.arange(0, walk.block_n)
+    block = walk.locate(walk, tl.program_id(0))
+    key_head = divide(block.head, heads_per_key)[0]
+    queries = walk.own(walk, block, 0, rows)
+    bounds = walk.row_bounds(walk, block, 0, rows)
+    q = load(query, block.batch, block.head, queries)
+
+    softmax = Softmax(tl.full([walk.block_m], LOWEST, tl.float32), tl.zeros([walk.block_m], tl.float32))
+    weighted = tl.zeros([walk.block_m, out.padded_width], tl.float32)
+    cursor = walk.start(walk, block)
+    for _ in range(block.steps):
+        box = walk.visited(walk, block, cursor, columns)
+        scores = raw_scores(q, load(keys.key, block.batch, key_head, box), scale)
+        softmax, weights, decay = online_softmax_step(
+            softmax, mask_and_bias(walk, block, bounds, cursor, columns, bias, scores), scale
+        )
+        weighted = product(weights, load(keys.value, block.batch, key_head, box), weighted * decay[:, None])
+        cursor = walk.advance(walk, block, cursor)
+
+    if additional.present:
+        for step in range(tl.cdiv(additional.length, walk.block_n)):
+            box = line(step * walk.block_n, additional.length, columns)
+            scores = raw_scores(q, load(additional.key, block.batch, key_head, box), scale)
+            softmax, weights, decay = online_softmax_step(softmax, mask_past_edge(box, scores), scale)
+            weighted = product(weights, load(additional.value, block.batch, key_head, box), weighted * decay[:, None])
+
+    store(out, block.batch, block.head, queries, normalize(softmax.total, weighted))
+    tl.store(addresses(lse, block.batch, block.head, queries), log_sum_exp(softmax, scale), queries.real)

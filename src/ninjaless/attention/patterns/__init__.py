@@ -1,0 +1,70 @@
+"""A pattern says who sees whom. A new one is a file here, its walk in `kernels/walks`, and a public function."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ninjaless.attention.buffers import Buffers
+
+if TYPE_CHECKING:
+    from ninjaless.attention.patterns.chunks import Budget, Chunk
+
+Extents = tuple[int, int, int]  # along t, y and x
+SMALL_WINDOW = 512  # keys; below it a block's time goes to loading and masking, not to products
+
+
+class Config(NamedTuple):
+    """The shape of a thread block's work."""
+
+    block_m: int  # own tokens: of each warpgroup on Hopper, and of the whole block elsewhere
+    block_n: int  # tokens visited at a step
+    warps: int
+    stages: int
+    warpgroups: int = 1
+    registers: int | None = None  # a cap, per thread
+
+
+class WalkPlan(NamedTuple):
+    functions: Sequence[object]  # in the order of `kernels.arguments.Walk`
+    arguments: tuple[object, ...]  # which they find as `walk.pattern`
+    programs: int
+    own_box: Extents
+    visited_box: Extents
+
+
+class Pattern(Hashable, Protocol):
+    """It holds settings and sizes. Any tensors of its own come as `Buffers.pattern_tensors`.
+
+    Queries and keys may differ in number. A query that sees no key gets zeros, and an lse of minus infinity.
+    """
+
+    @property
+    def volume(self) -> int:
+        """The most keys that a query sees, apart from those that all see."""
+
+    @property
+    def key_count(self) -> int | None:
+        """Keys past this many are padding, which may hold anything. None if there is no padding."""
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The kernels' paths that suit it, fastest first."""
+
+    def obstacle(self, path: str) -> str | None:
+        """Why that path's kernels cannot walk it, or None."""
+
+    def pairs(self, buffers: Buffers) -> int:
+        """How many pairs of a query and a key meet in all samples and heads, at most."""
+
+    def by_head(self) -> Sequence[Pattern]:
+        """Itself if all heads share it, or else each head's."""
+
+    def chunks(self, buffers: Buffers, budget: Budget) -> Iterator[Chunk]:
+        """For the PyTorch path: dense problems that cover each query once. All heads share the pattern."""
+
+    def scores_per_token(self, config: Config, inverse: bool) -> float:
+        """How many a kernel would compute for each own token, hidden ones included."""
+
+    def walk(self, config: Config, buffers: Buffers, inverse: bool) -> WalkPlan:
+        """For the kernels. Blocks own queries and visit keys, or the other way round if `inverse`."""

@@ -1,0 +1,208 @@
+"""Neighborhood attention: each query sees a window around it. `kernels/walks/boxes.py` walks it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.kernels.arguments import Triple
+from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, WalkPlan
+from ninjaless.attention.patterns.chunks import Budget, Chunk, window_chunks
+from ninjaless.runtime.arguments import Constant
+from ninjaless.runtime.plans import ONE, ceil_div, divisor
+
+_SHORT_AXIS = 32
+
+
+def _least(a: Any, b: Any) -> Any:
+    """The smaller of two, for ints and integer tensors alike."""
+    return a + (b - a) * (b < a)
+
+
+def _greatest(a: Any, b: Any) -> Any:
+    return a + (b - a) * (b > a)
+
+
+class Axis(NamedTuple):
+    """The window along one axis.
+
+    Dilation deals the tokens into groups that never meet; a position counts within its group. `stride` consecutive
+    queries share a window. At a border the window moves inward, unless it is causal: then it is cut short.
+    """
+
+    length: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    causal: bool = False
+
+    def group_size(self, group: Any = 0) -> Any:
+        return ceil_div(self.length - group, self.dilation)
+
+    def keys_seen(self, position: Any, size: Any) -> tuple[Any, Any]:
+        """The half-open range of positions that a query sees, in a group of `size` tokens."""
+        first = position // self.stride * self.stride
+        if self.causal:
+            return _greatest(_least(first + self.stride, size) - self.kernel, 0), position + 1
+        low = _least(_greatest(first + self.stride // 2 - self.kernel // 2, 0), size - self.kernel)
+        return low, low + self.kernel
+
+    def queries_seeing(self, position: int, size: int) -> tuple[int, int]:
+        """The inverse of `keys_seen`: the half-open range of queries that see a key."""
+        ahead = self.kernel if self.causal else self.kernel // 2 - self.stride // 2 + self.stride
+        high = size if position >= size - self.kernel else min((position + ahead) // self.stride * self.stride, size)
+        if self.causal:
+            return position, high
+        return 0 if position < self.kernel else (position - self.kernel + ahead) // self.stride * self.stride, high
+
+    def reach(self, queries: int) -> int:
+        """The most positions that an aligned block of this many queries sees."""
+        spread = (queries - 1 + self.stride - math.gcd(queries, self.stride)) // self.stride * self.stride
+        return int(min(spread + self.kernel, self.group_size()))
+
+    def span(self, size: int, origin: int, own: int, inverse: bool) -> int:
+        """How many positions a block of `own` tokens visits."""
+        partners = self.queries_seeing if inverse else self.keys_seen
+        return int(partners(min(origin + own, size) - 1, size)[1] - partners(origin, size)[0])
+
+    def one_box_suffices(self, own: int, visited: int, inverse: bool) -> bool:
+        """Whether `visited` positions cover what any block of `own` visits."""
+        if not inverse or self.kernel > visited:
+            return self.reach(own) <= visited
+        # Windows crowd at the borders. Between those, blocks repeat with the stride.
+        blocks = ceil_div(2 * self.kernel, own) + self.stride + 1
+        for size in {self.group_size(), self.group_size(self.dilation - 1)}:
+            origins = range(0, size, own)
+            if any(self.span(size, origin, own, True) > visited for origin in (*origins[:blocks], *origins[-blocks:])):
+                return False
+        return True
+
+
+class BoxShapes(NamedTuple):
+    """How a config's tokens spread over three axes."""
+
+    own: Extents
+    warpgroups: Extents
+    visited: Extents
+    scores_per_token: float
+
+
+class Neighborhood(NamedTuple):
+    """A key is visible when it is on every axis."""
+
+    axes: tuple[Axis, ...]
+
+    @property
+    def volume(self) -> int:
+        return math.prod([axis.kernel for axis in self.axes])
+
+    @property
+    def key_count(self) -> None:
+        return None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        if self.volume >= SMALL_WINDOW:
+            return "hopper", "triton"
+        # A dilation group as narrow as half of the small-window kernel's strip is quicker on the portable kernel.
+        return ("cuda", "triton") if self.axes[-1].group_size() > 8 else ("triton",)
+
+    @property
+    def three_axes(self) -> tuple[Axis, ...]:
+        return (Axis(1, 1),) * (3 - len(self.axes)) + self.axes
+
+    def obstacle(self, path: str) -> str | None:
+        is_dilated = any(axis.dilation > 1 for axis in self.axes)
+        return "the Hopper kernel takes no dilation" if path == "hopper" and is_dilated else None
+
+    def pairs(self, buffers: Buffers) -> int:
+        return math.prod(buffers.query.shape[:-1]) * self.volume
+
+    def by_head(self) -> Sequence[Neighborhood]:
+        return [self]
+
+    def chunks(self, buffers: Buffers, budget: Budget) -> Iterator[Chunk]:
+        return window_chunks(self.axes, budget)
+
+    def scores_per_token(self, config: Config, inverse: bool) -> float:
+        return self.box_shapes(config, inverse).scores_per_token
+
+    def box_shapes(self, config: Config, inverse: bool) -> BoxShapes:
+        """The boxes that waste the least. Ties go to the longest x, along which tokens adjoin."""
+        return _box_shapes(tuple(map(_typical, self.three_axes)), len(self.axes), config, inverse)
+
+    def walk(self, config: Config, buffers: Buffers, inverse: bool, heads_fastest: bool = False) -> WalkPlan:
+        from ninjaless.attention.kernels.walks import boxes
+
+        query, shapes = buffers.query, self.box_shapes(config, inverse)
+        programs, ever_whole, axes = query.shape[0] * query.shape[-2], True, []
+        for index, axis in enumerate(self.three_axes):
+            own, stacked, visited = shapes.own[index], shapes.warpgroups[index], shapes.visited[index]
+            blocks = ceil_div(axis.group_size(), own * stacked)
+            programs *= blocks * axis.dilation
+            ever_whole &= 2 * axis.kernel - axis.reach(own) >= visited
+            is_real = index >= 3 - len(self.axes)  # otherwise all of it is constant, and compiles to nothing
+            described = boxes.Axis(
+                length=axis.length if is_real else Constant(1),
+                kernel=axis.kernel if is_real else Constant(1),
+                stride=ONE if axis.stride == 1 else divisor(axis.stride),  # 1 is worth a kernel of its own
+                dilation=ONE if axis.dilation == 1 else divisor(axis.dilation),
+                causal=Constant(axis.causal),
+                inverse=Constant(inverse),
+                blocks=divisor(blocks) if is_real else ONE,
+                warpgroups=Constant(stacked),
+                own=boxes.Side(Constant(own), Constant(math.prod(shapes.own[index + 1 :]))),
+                visited=boxes.Side(Constant(visited), Constant(math.prod(shapes.visited[index + 1 :]))),
+                single=Constant(axis.one_box_suffices(own * stacked, visited, inverse)),
+            )
+            axes.append(described)
+        # A small window streams through memory once, best in storage order. A large one lives on what L2 keeps.
+        heads_fastest |= self.volume < SMALL_WINDOW and query.live_strides[-2] <= min(query.strides[1:-2])
+        inner, outer = (divisor(query.shape[-2]), ONE) if heads_fastest else (ONE, divisor(query.shape[-2]))
+        arguments = boxes.Boxes(Constant(ever_whole), Triple(*axes), inner, outer)
+        return WalkPlan(boxes.FUNCTIONS, arguments, programs, shapes.own, shapes.visited)
+
+
+def _typical(axis: Axis) -> Axis:
+    """An undilated stand-in. All long axes get the same, so that a new image size keeps its compiled kernel."""
+    size = axis.group_size()
+    is_long = size > max(_SHORT_AXIS, 3 * axis.kernel // 2)
+    return axis._replace(length=0 if is_long else size, dilation=1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _box_shapes(axes: tuple[Axis, ...], rank: int, config: Config, inverse: bool) -> BoxShapes:
+    best = None
+    for own, stacked, visited in itertools.product(
+        *(_factorings(n, rank) for n in (config.block_m, config.warpgroups, config.block_n))
+    ):
+        sides = zip(axes, own, stacked, visited, strict=True)
+        pairs = math.prod(_pairs_on_axis(axis, extent * count, step, inverse) for axis, extent, count, step in sides)
+        if best is None or pairs < 0.999 * best.scores_per_token:
+            best = BoxShapes(own, stacked, visited, pairs)
+    assert best is not None
+    return best
+
+
+def _factorings(number: int, rank: int) -> Iterator[Extents]:
+    divisors = [d for d in range(1, number + 1) if number % d == 0]
+    for t, y in itertools.product(divisors if rank > 2 else [1], divisors if rank > 1 else [1]):
+        if number % (t * y) == 0:
+            yield t, y, number // (t * y)
+
+
+@functools.lru_cache(maxsize=65536)
+def _pairs_on_axis(axis: Axis, own: int, visited: int, inverse: bool) -> float:
+    if axis.length:
+        size, origins = axis.length, range(0, axis.length, own)
+        tokens = size
+    else:  # a long axis: blocks far from its ends, through one period of the stride
+        first = own * axis.stride * axis.kernel
+        size, origins = 4 * first, range(first, first + own * min(axis.stride, 64), own)
+        tokens = own * len(origins)
+    steps = sum(ceil_div(axis.span(size, origin, own, inverse), visited) for origin in origins)
+    return float(steps * visited * own / tokens)

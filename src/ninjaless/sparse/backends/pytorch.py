@@ -1,0 +1,49 @@
+"""Sparse convolution in plain PyTorch: for each tap, gather, multiply and add. It is differentiable as it stands."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from ninjaless.sparse.maps.sorted_index import SortedIndex
+from ninjaless.sparse.maps.tables import Pairs, Table
+
+
+class PyTorch:
+    path = "torch"
+
+    def obstacle(self, where: torch.device, dtype: torch.dtype | None) -> None:
+        return None
+
+    def index(self, coordinates: Tensor) -> SortedIndex:
+        return SortedIndex(coordinates)
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, table: Table, weight_transposed: bool, taps_flipped: bool
+    ) -> Tensor:
+        weight = weight.mT if weight_transposed else weight
+        weight = weight.flip(0) if taps_flipped else weight
+        precise = torch.promote_types(x.dtype, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            out = x.new_zeros((table.outputs, weight.shape[2]), dtype=precise)
+            for matrix, neighbors in zip(weight.to(x.dtype).to(precise), table.neighbors, strict=True):
+                (places,) = (neighbors >= 0).nonzero(as_tuple=True)
+                ends = neighbors[places].long(), table.order[places]
+                read, written = ends if table.onto is None else ends[::-1]
+                out.index_add_(0, written, x.index_select(0, read).to(precise) @ matrix)
+            return (out if bias is None else out + bias).to(x.dtype)
+
+    def weight_gradient(self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype) -> Tensor:
+        precise = torch.promote_types(x.dtype, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            products = [
+                x.index_select(0, pairs.sources[start:stop]).to(precise).T
+                @ out_grad.index_select(0, pairs.targets[start:stop]).to(precise)
+                for start, stop in itertools.pairwise(pairs.starts.tolist())
+            ]
+        return torch.stack(products).to(dtype)
+
+
+PYTORCH = PyTorch()
