@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import ninjaless
-from tests.attention.problems import KINDS
+from ninjaless.attention.backends.flash.portable import Portable
+from tests.attention.problems import KINDS, Problem
+from tests.compiling import planned_launches
 
 pytestmark = [
     pytest.mark.interpreted,
@@ -17,3 +19,24 @@ pytestmark = [
 def test_matches_the_dense_reference(kind, seed):
     with ninjaless.force_path("triton"):
         kind(seed, torch.float16, tokens=80).check()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "kernel", "stride", "causal"),
+    [((700,), (520,), (1,), (True,)), ((26, 40), (16, 32), (8, 16), (False, False))],
+)
+def test_large_windows_whose_inner_boxes_need_no_mask(lengths, kernel, stride, causal):
+    window = {"kernel_size": kernel, "stride": stride, "dilation": (1,) * len(kernel), "is_causal": causal}
+    tensors = dict(zip("qkv", torch.randn(3, 1, *lengths, 1, 16).half(), strict=True))
+    problem = Problem("neighborhood_attention", tensors, window)
+    (launch,) = planned_launches(80, problem.ours, tensors)
+    assert launch.arguments[0].pattern.ever_whole.value
+    with ninjaless.force_path("triton"):
+        problem.check()
+
+
+@pytest.mark.parametrize(("kind", "seed"), [(KINDS[0], 3), (KINDS[0], 7), (KINDS[1], 2), (KINDS[2], 1)])
+def test_wide_values_go_in_slices(kind, seed, monkeypatch):
+    monkeypatch.setattr(Portable, "widest_value", lambda *_: 16)
+    with ninjaless.force_path("triton"):
+        kind(seed, torch.float32, tokens=40, dims=(40,)).check()

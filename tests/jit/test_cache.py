@@ -141,7 +141,8 @@ def test_eight_processes_at_once(project):
 
 
 def test_a_killed_compile_holds_up_nothing(project):
-    stall = "import time, ninjaless.runtime.nvidia.nvrtc as n; n.compile_source = lambda *_: print(flush=True) or time.sleep(99)"
+    stall = "import time, ninjaless.runtime.nvidia.nvrtc as n\n"
+    stall += "n.compile_source = lambda *_: print(flush=True) or time.sleep(99)"
     with project.start(stall) as process:
         process.stdout.readline()
         process.kill()

@@ -172,7 +172,7 @@ def test_second_derivatives_and_transforms():
 @pytest.mark.parametrize("format", ["int4", "int8", "float8"])
 @pytest.mark.parametrize("options", [{"padding": 1, "padding_mode": "reflect"}, {"groups": 2, "stride": 2}])
 def test_convolutions(format, options, device, monkeypatch):
-    monkeypatch.setattr("ninjaless.quant.pytorch._CPU_SLICE", 1000)
+    monkeypatch.setattr("ninjaless.quant.backends.pytorch._CPU_SLICE", 1000)
     layer, x = nn.Conv2d(32, 10, 3, **options).to(device), torch.randn(2, 32, 9, 9, device=device)
     dense = copy.deepcopy(layer)
     quant.quantize(layer, format)

@@ -17,7 +17,7 @@ from ninjaless.runtime.ops import FLOATS, is_distributed
 def plain(value: Any) -> Any:
     """NumPy's and torch's numbers and arrays as Python's. Reading a tensor on a GPU waits for it."""
     if isinstance(value, (list, tuple)):
-        return [plain(each) for each in value]
+        return tuple([plain(each) for each in value])
     return value.tolist() if isinstance(value, (Tensor, np.ndarray, np.generic)) else value
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from packaging.version import Version
 
-from ninjaless.runtime import internals, paths
+from ninjaless.runtime import paths
 from ninjaless.runtime.arguments import Launch
 from ninjaless.runtime.nvidia import nvrtc
 
@@ -182,7 +182,7 @@ def hopper_obstacle(device: torch.device) -> str | None:
         return obstacle
     if (arch := gpu_of(device).arch) != 90:
         return f"the Hopper kernel needs sm_90 and this GPU is sm_{arch}"
-    if triton_release() < OLDEST_GLUON or not internals.gluon_source():
+    if triton_release() < OLDEST_GLUON:
         return "the Hopper kernel needs Triton 3.6, which comes with torch 2.10 and later"
     return None
 

@@ -140,12 +140,14 @@ def _forward(heads: _Heads) -> tuple[Tensor, Tensor]:
         keys = heads.seen(heads.key, heads.more_keys, chunk)
         scores = heads.scores(chunk, gather(heads.query, chunk.queries), keys)
         maximum = scores.detach().amax(-1, keepdim=True)
+        sees_nothing = maximum == -torch.inf
+        maximum = maximum.masked_fill(sees_nothing, 0)
         weights = (scores - maximum).exp()
-        total = weights.sum(-1, keepdim=True)
+        total = weights.sum(-1, keepdim=True) + sees_nothing
         out = weights @ heads.seen(heads.value, heads.more_values, chunk) / total
         placed.append(chunk.destinations(heads.length))
         outs.append(out.to(heads.query.dtype))
-        lses.append(maximum + total.log())
+        lses.append((maximum + total.log()).masked_fill(sees_nothing, -torch.inf))
     return in_token_order(outs, placed, heads.length), in_token_order(lses, placed, heads.length)
 
 
@@ -177,7 +179,8 @@ def _backward(heads: _Heads, grads: _Heads, out_grad: Tensor, lse: Tensor, delta
         queries, out_grads = gather(heads.query, chunk.queries), gather(out_grad, chunk.queries)
         keys = heads.seen(heads.key, heads.more_keys, chunk)
         values = heads.seen(heads.value, heads.more_values, chunk)
-        normalizer = torch.where(chunk.real[..., None], gather(lse, chunk.queries), torch.inf)
+        normalizer = gather(lse, chunk.queries)
+        normalizer = torch.where(chunk.real[..., None] & (normalizer != -torch.inf), normalizer, torch.inf)
         weights = (heads.scores(chunk, queries, keys) - normalizer).exp()
         score_grads = weights * (out_grads @ values.mT - gather(delta, chunk.queries))
         scatter_add(grads.query, chunk.queries, score_grads @ keys * heads.scale)

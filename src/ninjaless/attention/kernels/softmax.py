@@ -32,7 +32,8 @@ def online_softmax_step(softmax: Softmax, scores: tl.tensor, scale: Scale) -> tu
 
 @triton.jit
 def normalize(total: tl.tensor, weighted: tl.tensor) -> tl.tensor:
-    return weighted * (1.0 / total)[:, None]
+    """The epilogue's division. A row that saw no key stays zero."""
+    return weighted * tl.where(total == 0, 0.0, 1.0 / total)[:, None]
 
 
 @triton.jit
@@ -42,8 +43,9 @@ def log_sum_exp(softmax: Softmax, scale: Scale) -> tl.tensor:
 
 @triton.jit
 def load_normalizer(lse: Rows, batch: tl.tensor, head: tl.tensor, box: Box) -> tl.tensor:
-    """The lse in base 2. Past the edge it is infinite, which makes every weight zero."""
-    return tl.load(addresses(lse, batch, head, box), box.real, other=float("inf")) * (1 / LN_2)
+    """The lse in base 2. Past the edge, and for a row that saw no key, it is infinite: that makes every weight zero."""
+    stored = tl.load(addresses(lse, batch, head, box), box.real, other=float("inf"))
+    return tl.where(stored == float("-inf"), float("inf"), stored) * (1 / LN_2)
 
 
 @triton.jit

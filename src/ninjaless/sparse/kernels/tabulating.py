@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ninjaless.sparse.maps import tables
 from ninjaless.sparse.kernels.hashing import EMPTY, joined, row_of
+from ninjaless.sparse.maps import tables
 
 MASK_BITS, BAND = tl.constexpr(tables.MASK_BITS), tl.constexpr(tables.BAND)
 

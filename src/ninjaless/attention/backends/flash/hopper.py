@@ -13,7 +13,7 @@ from ninjaless.attention.backends.flash.portable import PORTABLE
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Mapped
 from ninjaless.attention.patterns import Config, Extents, Pattern
-from ninjaless.runtime import device
+from ninjaless.runtime import device, internals
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import INT32_LIMIT, Operand, has_aligned_rows
 
@@ -33,7 +33,7 @@ class Hopper:
 
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
         query = sample.query
-        if obstacle := PORTABLE.obstacle(problem, sample) or device.hopper_obstacle(query.device):
+        if obstacle := plans.shared_obstacle(sample) or device.hopper_obstacle(query.device):
             return obstacle
         if query.itemsize != 2:
             return "the Hopper kernel takes float16 or bfloat16"
@@ -46,7 +46,7 @@ class Hopper:
         streamed = query, sample.key, sample.value, sample.additional_keys, sample.additional_values
         if not all(each is None or self.can_stream(each) for each in streamed):
             return "the Hopper kernel needs contiguous rows that start on 16 bytes, and heads within 2**31 elements"
-        return None
+        return None if internals.gluon_source() else "this Triton's Gluon has changed; update ninjaless"
 
     def can_stream(self, tensor: Tensor) -> bool:
         *_, heads, width = tensor.shape

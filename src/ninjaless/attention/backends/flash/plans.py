@@ -11,11 +11,13 @@ from ninjaless.attention.backends import Fill, Problem
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Mapped, Queries, Rows, Scale, Triple, Walk
 from ninjaless.attention.patterns import Config, Extents, Pattern, WalkPlan
+from ninjaless.runtime import device
 from ninjaless.runtime.arguments import Constant, Integer, Launch
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Operand, Planned, constants, divisor, need_wide_offsets, power_of_two_above
 
 WIDEST_HEAD = 256
+LONGEST_AXIS = 2**30  # positions are 32-bit, and kernels add to them
 ABSENT = Rows._make([None] * len(Rows._fields))
 _LOG2_E = math.log2(math.e)
 
@@ -59,6 +61,17 @@ class Kernels(Protocol):
     def kernel(self, job: Job) -> object: ...
 
     def options(self, config: Config) -> Mapping[str, object]: ...
+
+
+def shared_obstacle(sample: Buffers) -> str | None:
+    query = sample.query
+    if obstacle := device.triton_obstacle(query.device) or device.dtype_obstacle(query.dtype):
+        return obstacle
+    if query.shape[-1] > WIDEST_HEAD:
+        return f"kernels take a head dim of at most {WIDEST_HEAD}; use more and narrower heads"
+    if max(*query.shape[1:-2], *sample.key.shape[1:-2]) > LONGEST_AXIS:
+        return "kernels take at most 2**30 tokens on one axis; split the sequence"
+    return None
 
 
 def padded_width(width: int) -> int:

@@ -12,11 +12,8 @@ from ninjaless.attention.backends.flash.plans import WIDEST_HEAD, Addressing, Ch
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Rows
 from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Pattern
-from ninjaless.runtime import device
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Operand
-
-LONGEST_AXIS = 2**30  # positions are 32-bit, and kernels add to them
 
 # As `tools/sweep_configs.py` measures them on Hopper. The inner key is the widest head.
 _SMALL_WINDOWS: dict[Job, dict[int, Choices]] = {
@@ -69,14 +66,7 @@ class Portable:
         return self
 
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
-        query = sample.query
-        if obstacle := device.triton_obstacle(query.device) or device.dtype_obstacle(query.dtype):
-            return obstacle
-        if query.shape[-1] > WIDEST_HEAD:
-            return f"kernels take a head dim of at most {WIDEST_HEAD}; use more and narrower heads"
-        if max(*query.shape[1:-2], *sample.key.shape[1:-2]) > LONGEST_AXIS:
-            return "kernels take at most 2**30 tokens on one axis; split the sequence"
-        return problem.pattern.obstacle(self.path)
+        return plans.shared_obstacle(sample) or problem.pattern.obstacle(self.path)
 
     def can_stream(self, tensor: Tensor) -> bool:
         return tensor.stride(-1) == 1
