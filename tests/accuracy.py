@@ -19,7 +19,8 @@ def overall_error(actual, exact):
     return ((actual.double() - exact).norm() / (exact.norm() + 1e-30)).item()
 
 
-MARGINS = {worst_row_error: 2.5, overall_error: 1.5}
+# The worst row is one draw from a long tail: with the very same roundings, it can be three times another draw.
+MARGINS = {worst_row_error: 3.5, overall_error: 1.5}
 
 
 def rounding_noise(exact, dtype):

@@ -12,6 +12,7 @@ pytest.register_assert_rewrite(
     "tests.jit.layouts",
     "tests.attention.problems",
     "tests.quant.problems",
+    "tests.sparse.containers",
     "tests.sparse.problems",
     "tests.safety.every_kernel",
 )
@@ -23,7 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    for slow in ("builds", "installs"):
+    for slow in ("builds", "installs", "fit"):
         if item.get_closest_marker(slow) and item.config.option.markexpr != slow:
             pytest.skip(f"run with: make test-{slow}")
     if item.get_closest_marker("interpreted"):

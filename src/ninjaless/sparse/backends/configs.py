@@ -24,7 +24,7 @@ def _side(channels: int, least: int, most: int) -> int:
 
 
 @functools.cache
-def convolution_config(gpu: Gpu, in_channels: int, out_channels: int, itemsize: int) -> Config:
+def convolution_config(gpu: Gpu, in_channels: int, out_channels: int, itemsize: int, scatters: bool) -> Config:
     """Low blocks skip the most taps, and many blocks on an SM hide the gathers' latency.
 
     Only the widest layers need high blocks, or reading the weights would bound them.
@@ -37,7 +37,7 @@ def convolution_config(gpu: Gpu, in_channels: int, out_channels: int, itemsize: 
         and out_channels * in_channels >= 512**2
         and gpu.has_large_shared_memory
     ):
-        return Config(128, 256, step, 8, 5)
+        return Config(128, 256, step, 8, 3 if scatters else 5)  # a gather spends half of its stages on the indices
     return Config(64, width, step, 2 if width <= 32 and itemsize == 2 else 4, 3 if step == 64 else 5)
 
 

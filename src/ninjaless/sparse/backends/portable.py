@@ -36,7 +36,7 @@ class Portable:
     ) -> Tensor:
         taps, rows = table.neighbors.shape
         channels = _, out_channels = x.shape[1], weight.shape[1 if weight_transposed else 2]
-        config = configs.convolution_config(device.gpu_of(x.device), *channels, x.itemsize)
+        config = configs.convolution_config(device.gpu_of(x.device), *channels, x.itemsize, table.onto is not None)
         out = x.new_empty((table.outputs, out_channels))
         if bias is not None:
             bias = (bias if bias.itemsize < 8 else bias.float()).contiguous()

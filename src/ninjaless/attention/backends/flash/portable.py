@@ -53,6 +53,26 @@ _WIDE_HEADS: dict[Job, Choices] = {
     Job.QUERY_GRADIENT: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.6},
     Job.KEY_GRADIENTS: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.4},
 }
+# Float32 takes three TF32 products, so twice the registers for its operands and for its sums. Small blocks keep those
+# from spilling. The inner key is the largest sum of head dim and value dim.
+_FLOAT32: dict[Job, dict[int, Choices]] = {
+    Job.FORWARD: {
+        192: {Config(64, 32, 4, 2): 1, Config(32, 32, 2, 2): 1.2, Config(16, 16, 1, 2): 1.3},
+        256: {Config(32, 16, 2, 2): 1, Config(32, 32, 4, 2): 1.05},
+        512: {Config(16, 32, 4, 2): 1},
+    },
+    Job.QUERY_GRADIENT: {
+        64: {Config(32, 16, 2, 2): 1, Config(16, 16, 1, 2): 1.24},
+        128: {Config(32, 32, 4, 2): 1, Config(16, 16, 1, 2): 1.09},
+        256: {Config(32, 32, 4, 2): 1},
+        512: {Config(16, 32, 4, 2): 1},
+    },
+    Job.KEY_GRADIENTS: {
+        64: {Config(32, 16, 2, 2): 1, Config(16, 16, 1, 2): 1.1},
+        192: {Config(32, 32, 4, 2): 1, Config(16, 32, 4, 2): 1.22},
+        512: {Config(16, 32, 4, 2): 1},
+    },
+}
 _SMALLEST = Config(16, 16, 2, 1)
 
 
@@ -77,7 +97,9 @@ class Portable:
         if widest > 128 and heads.itemsize == 2 and is_tuned and not is_small and job in _WIDE_HEADS:
             return plans.cheapest(_WIDE_HEADS[job], pattern, job)
         choices: Choices
-        if heads.itemsize == 4 or widest > 128:
+        if heads.itemsize == 4 and job in _FLOAT32:
+            choices = next(each for most, each in _FLOAT32[job].items() if heads.dim + heads.value_dim <= most)
+        elif heads.itemsize == 4 or widest > 128:
             choices = (
                 {Config(64, 32, 4, 2): 1, Config(32, 32, 2, 2): 1.2}
                 if job is Job.FORWARD
@@ -96,7 +118,7 @@ class Portable:
         return config if is_tuned else config._replace(registers=None)
 
     def widest_value(self, heads: Heads) -> int:
-        return WIDEST_HEAD
+        return 2 * WIDEST_HEAD // heads.itemsize  # any wider, and the sums would spill
 
     def source(self, address: Addressing, operand: Operand, box: Extents, length: int | None) -> Rows:
         return address.rows(operand)  # the walk's boxes end at `length`
@@ -114,7 +136,7 @@ class Portable:
 def _shared_memory(config: Config, heads: Heads, job: Job) -> int:
     both = heads.dim + heads.value_dim
     elements = config.block_m * (heads.dim if job is Job.FORWARD else both) + config.stages * config.block_n * both
-    copies = 2 if heads.itemsize == 4 else 1  # float32 operands are split in two
+    copies = 2 if heads.itemsize == 4 and config.block_m >= 64 else 1  # for wgmma, float32 operands are split in two
     return copies * (elements + config.block_m * config.block_n) * heads.itemsize
 
 
