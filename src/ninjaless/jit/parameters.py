@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ninjaless.runtime.internals import is_lazy_zeros
+
 MOST_DIMENSIONS = 5
 VIEW_LIMIT = 2**32  # bytes: Slang multiplies offsets in 32 bits
 
@@ -130,7 +132,7 @@ def address_of(name: str, tensor: Tensor, alignment: int) -> int:
     if tensor.is_neg() or tensor.is_conj():
         change, method = ("negated", "resolve_neg") if tensor.is_neg() else ("conjugated", "resolve_conj")
         raise ArgumentError(f"{name} is a lazily {change} view, which a kernel would misread; use .{method}()")
-    if tensor._is_zerotensor():
+    if is_lazy_zeros(tensor):
         raise ArgumentError(f"{name} is a ZeroTensor, which has no memory; use .clone()")
     try:
         address = tensor.data_ptr()
@@ -158,11 +160,7 @@ class Pointer(Leaf):
     format, alignment, schema = "Q", 8, "Tensor?"
 
     def materialized(self, value: object) -> object:
-        if (
-            self.is_const
-            and isinstance(value, Tensor)
-            and (value.is_neg() or value.is_conj() or value._is_zerotensor())
-        ):
+        if self.is_const and isinstance(value, Tensor) and (value.is_neg() or value.is_conj() or is_lazy_zeros(value)):
             return value.clone()
         return value
 
@@ -216,7 +214,7 @@ class View(Leaf):
 
     def materialized(self, value: object) -> object:
         """Autograd makes ZeroTensors, which a backward method passes on unawares."""
-        return value.clone() if self.is_gradient and isinstance(value, Tensor) and value._is_zerotensor() else value
+        return value.clone() if self.is_gradient and isinstance(value, Tensor) and is_lazy_zeros(value) else value
 
     def pack(self, name: str, value: object) -> Sequence[object]:
         if value is None and self.is_gradient:

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from ninjaless.quant import encoding, ops, weight_view
 from ninjaless.quant.backends import pytorch
 from ninjaless.quant.formats import FORMATS, Encoded, Layout
+from ninjaless.runtime.internals import has_wrappers
 
 __all__ = ["QuantizedConv2d", "QuantizedLinear"]
 
@@ -37,7 +38,8 @@ class QuantizedLayer(torch.nn.Module):
     @property
     def weight(self) -> Tensor:
         # A compiler drops the dequantizing if only the dtype is read.
-        return self.dequantized() if torch.compiler.is_compiling() else weight_view.WeightView.of(self)
+        is_copied = torch.compiler.is_compiling() or not has_wrappers
+        return self.dequantized() if is_copied else weight_view.WeightView.of(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

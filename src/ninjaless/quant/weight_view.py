@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
+
+from ninjaless.runtime import internals
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -20,6 +21,15 @@ def refuse_writing(*_: Any) -> NoReturn:
     )
 
 
+def _map_instances(kind: type, function: Callable[[Any], object], value: Any) -> Any:
+    """Over an op's arguments or results, which nest only in lists, tuples and dicts."""
+    if isinstance(value, dict):
+        return {name: _map_instances(kind, function, each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)([_map_instances(kind, function, each) for each in value])
+    return function(value) if isinstance(value, kind) else value
+
+
 class WeightView(Tensor):
     """It has the float weight's shape, dtype and device, and no memory. Reading it dequantizes; writing raises."""
 
@@ -28,7 +38,7 @@ class WeightView(Tensor):
 
     @staticmethod
     def __new__(cls, read: Callable[[], Tensor], layer: Any, shape: Any, **layout: Any) -> WeightView:
-        view = Tensor._make_wrapper_subclass(cls, shape, **layout)
+        view = internals.make_wrapper(cls, shape, **layout)
         view.read, view.layer = read, layer
         return view
 
@@ -47,20 +57,17 @@ class WeightView(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.linear and len(args) > 1 and isinstance(args[1], cls) and args[1].layer:
             return args[1].layer.multiply(args[0], args[2] if len(args) > 2 else (kwargs or {}).get("bias"))
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             return function(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op in _ALIASES and args[0].layer:
             return cls.of(args[0].layer)
-        given = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=False)) | (kwargs or {})
-        for parameter in op._schema.arguments:
-            if parameter.alias_info and parameter.alias_info.is_write:
-                tree_map_only(cls, refuse_writing, given.get(parameter.name))
-        args, kwargs = tree_map_only(cls, lambda view: view.read(), (args, kwargs or {}))
+        _map_instances(cls, refuse_writing, internals.written_arguments(op, args, kwargs or {}))
+        args, kwargs = _map_instances(cls, lambda view: view.read(), (args, kwargs or {}))
         result = op(*args, **kwargs)
-        return tree_map_only(Tensor, cls._guarding, result) if op.is_view else result
+        return _map_instances(Tensor, cls._guarding, result) if op.is_view else result
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"quantized weight of shape {tuple(self.shape)}, {self.dtype} on {self.device}"

@@ -1,7 +1,7 @@
 """Every private name of torch and Triton that ninjaless uses, and what it does where one is gone or has changed.
 
-Each is tried once, at import. Without it a call is slower, never wrong: it goes through PyTorch's dispatcher, or
-stock `triton.compile`.
+Most are tried once, at import. Without one, the public route is taken, such as PyTorch's dispatcher or stock
+`triton.compile`. That is slower, never wrong.
 """
 
 from __future__ import annotations
@@ -11,12 +11,15 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Made = TypeVar("Made")
 
 
 def _private(name: str, works: Callable[[Any], object] = callable) -> Any:
@@ -26,6 +29,11 @@ def _private(name: str, works: Callable[[Any], object] = callable) -> Any:
         return found if works(found) else None
     except Exception:
         return None
+
+
+def _sample() -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(1, device="cpu")
 
 
 def _query(name: str) -> Callable[[], int] | None:
@@ -80,6 +88,115 @@ def stream_getter(index: int) -> Callable[[int], int]:
         return torch.cuda.current_stream(index).cuda_stream
 
     return _private("_C._cuda_getCurrentRawStream", lambda quick: quick(index) == public(index)) or public
+
+
+def _public_is_lazy_zeros(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.is_meta and tensor.numel() > 0 and not tensor.data_ptr()
+
+
+# Autograd's ZeroTensor, which has no memory.
+is_lazy_zeros: Callable[[Tensor], bool] = (
+    _private("Tensor._is_zerotensor", lambda ask: ask(_sample()) is False) or _public_is_lazy_zeros
+)
+
+# What changes when a tensor is edited in place. Without it, every tensor seems to have been.
+version_of: Callable[[Tensor], object] = (
+    operator.attrgetter("_version")
+    if _private("Tensor._version", lambda _: _sample()._version == 0)
+    else lambda _: object()
+)
+
+# To be called on a tensor that came out of a weak reference, where this torch asks for it.
+revive: Callable[[Tensor], None] = _private("Tensor._fix_weakref", lambda fix: fix(_sample()) is None) or (
+    lambda _: None
+)
+
+# Tensors with no memory of their own. Without them, real tensors stand in.
+make_wrapper = _private("Tensor._make_wrapper_subclass")
+without_subclasses = _private("_C.DisableTorchFunctionSubclass", lambda guard: hasattr(guard, "__enter__"))
+has_wrappers = bool(make_wrapper and without_subclasses and _private("ops.aten.add.out._schema.arguments", list))
+
+
+def written_arguments(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """Those that an ATen op changes in place."""
+    parameters = op._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | dict(kwargs)
+    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+
+
+def register_container(
+    kind: type, field: str, flatten: Callable[..., tuple[list[object], object]], unflatten: Callable[..., object]
+) -> None:
+    """Make a dataclass a pytree whose only leaf is `field`. By the public way, its other field is a leaf as well."""
+    name = f"{kind.__module__}.{kind.__qualname__}"
+
+    def with_keys(container: object) -> object:
+        (leaf,), context = flatten(container)
+        return [(torch.utils._pytree.GetAttrKey(field), leaf)], context
+
+    try:
+        register: Any = torch.utils._pytree.register_pytree_node
+        register(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
+    except (AttributeError, TypeError):
+        torch.export.register_dataclass(kind, serialized_type_name=name)
+
+
+def collate(samples: Sequence[object], kind: type, collate_kind: Callable[..., object]) -> Any:
+    """`default_collate`, with a function of our own for one kind of member."""
+    try:
+        from torch.utils.data._utils.collate import collate, default_collate_fn_map
+    except ImportError:
+        return _collate_publicly(samples, kind, collate_kind)
+    return collate(samples, collate_fn_map={**default_collate_fn_map, kind: collate_kind})
+
+
+def _collate_publicly(samples: Sequence[Any], kind: type, collate_kind: Callable[..., object]) -> object:
+    first, members = samples[0], functools.partial(_collate_publicly, kind=kind, collate_kind=collate_kind)
+    if isinstance(first, kind):
+        return collate_kind(samples)
+    if isinstance(first, Mapping):
+        return {key: members([each[key] for each in samples]) for key in first}
+    if isinstance(first, tuple | list):
+        return getattr(first, "_make", list)(map(members, zip(*samples, strict=True)))
+    return torch.utils.data.default_collate(list(samples))
+
+
+# The DistributedDataParallel whose forward pass is running, if any. Without it, users move sparse inputs themselves.
+active_ddp: Callable[[], object] = _private(
+    "nn.parallel.DistributedDataParallel._get_active_ddp_module", lambda ask: ask() is None
+) or (lambda: None)
+
+
+def outside_functorch(make: Callable[[], Made]) -> Made:
+    """Make ordinary tensors while a transform of torch.func is running."""
+    if not _in_functorch or not _in_functorch():
+        return make()
+    with (_private("_functorch.pyfunctorch.temporarily_clear_interpreter_stack") or contextlib.nullcontext)():
+        return make()
+
+
+# `torch.compiler.disable`, except that the compiler, which takes seconds to import, waits for the first call.
+never_traced: Callable[[Function], Function] = (
+    _private("_disable_dynamo", lambda disable: callable(disable(print))) or torch.compiler.disable
+)
+
+
+def while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def traced_frame() -> tuple[bool, object]:
+    """Whether torch.compile may break its graph here, and the globals of the function that it began with.
+
+    Without an answer it may not, so that sparse layers are traced like any other.
+    """
+    try:
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        return not tracer.one_graph, tracer.f_globals
+    except (AttributeError, KeyError, TypeError):
+        return False, None
 
 
 def gluon_source() -> Any:

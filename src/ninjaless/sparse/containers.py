@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from ninjaless.runtime import internals
 
 Move = Callable[[Tensor], Tensor]
 
@@ -28,19 +29,13 @@ class Container:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        pytree.register_pytree_node(
-            cls,
-            _flatten,
-            _unflatten,
-            serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
-            flatten_with_keys_fn=_flatten_with_keys,
-        )
         if "_FEATURES" in vars(cls):
             model: Any = dataclasses.make_dataclass(cls.__name__, [cls._FEATURES, "_rest"], repr=False, eq=False)
             for name in ("__dataclass_fields__", "__dataclass_params__"):
                 setattr(cls, name, getattr(model, name))
         if "__init__" in vars(cls):
             cls.__init__ = _serving_replace(cls.__init__)  # type: ignore[method-assign]
+        internals.register_container(cls, getattr(cls, "_FEATURES", ""), _flatten, _unflatten)
 
     def _attributes(self) -> dict[str, Any]:
         """A new dict of them all."""
@@ -112,11 +107,6 @@ def _flatten(container: Container) -> tuple[list[Any], _Rest]:
     return [features], container._rest
 
 
-def _flatten_with_keys(container: Container) -> tuple[list[tuple[Any, Any]], _Rest]:
-    (features,), rest = _flatten(container)
-    return [(pytree.GetAttrKey(container._FEATURES), features)], rest
-
-
 def _unflatten(leaves: Iterable[Any], rest: _Rest) -> Any:
     (features,), container = leaves, object.__new__(rest.kind)
     container._fill(features, rest)
@@ -138,4 +128,4 @@ def is_left_behind(features: Tensor, weight: Tensor) -> bool:
     """Whether DDP was to move this input to the GPU. It looks only in tuples, lists and dicts, and has no hook."""
     if weight.is_cpu or not features.is_cpu:
         return False
-    return bool(getattr(torch.nn.parallel.DistributedDataParallel._get_active_ddp_module(), "device_ids", None))
+    return bool(getattr(internals.active_ddp(), "device_ids", None))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ninjaless.runtime import internals
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse import ops, reductions
 from ninjaless.sparse.containers import is_left_behind
@@ -215,9 +216,7 @@ def collate(samples: Sequence[Any]) -> Any:
 
     Tuples and dicts are collated member by member, and anything else as PyTorch does.
     """
-    from torch.utils.data._utils import collate as standard
-
-    return standard.collate(samples, collate_fn_map={**standard.default_collate_fn_map, SparseTensor: _collated})
+    return internals.collate(samples, SparseTensor, _collated)
 
 
 def _collated(samples: Sequence[SparseTensor], **_: Any) -> SparseTensor:

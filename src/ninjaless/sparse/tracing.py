@@ -13,6 +13,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from ninjaless.runtime import internals
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Made = TypeVar("Made")
 
@@ -32,7 +34,7 @@ def untraced(function: Function, sites_in: Callable[[Sequence[Any]], list[Any]] 
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # Spelled from `torch`: the compiler passes over a function that names neither that nor a tensor.
-        if torch.compiler.is_dynamo_compiling() and not _is_fullgraph():
+        if torch.compiler.is_dynamo_compiling() and _may_break():
             if sites_in is None or _is_outermost():
                 return _call_untraced(eagerly, *args, **kwargs)
             if True in [sites.broke_a_graph for sites in sites_in([*args, *kwargs.values()])]:
@@ -53,33 +55,19 @@ def _ordinarily(make: Callable[[], Made]) -> Made:
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return _ordinarily(make)
-    if torch._C._are_functorch_transforms_active():
-        with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
-            return make()
-    return make()
+    return internals.outside_functorch(make)
 
 
-# Its first call imports the compiler, which takes seconds.
-@torch._disable_dynamo  # type: ignore[attr-defined]
+@internals.never_traced
 def _call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without importing the compiler."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
+@internals.while_tracing
+def _may_break() -> bool:
+    return internals.traced_frame()[0]
 
 
-def _tracer() -> Any:
-    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-
-
-@_while_tracing
-def _is_fullgraph() -> bool:
-    return _tracer().one_graph
-
-
-@_while_tracing
+@internals.while_tracing
 def _is_outermost() -> bool:
-    return _tracer().f_globals is globals()
+    return internals.traced_frame()[1] is globals()

@@ -76,7 +76,7 @@ def add_bias(function: Any) -> None:
 
 def linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     x, shape = x.dequantize() if hasattr(x, "qtype") else x, weight.shape
-    if x.dtype != weight._scale.dtype and weight.qtype.bits == 8 and not torch._C._is_any_autocast_enabled():
+    if x.dtype != weight._scale.dtype and weight.qtype.bits == 8 and not torch.is_autocast_enabled(x.device.type):
         x = x.to(weight._scale.dtype)  # as quanto does; the next float layer may count on it
     if len(shape) != 2 or not (matrix := _matrix(weight, shape)):
         return functional.linear(x, weight.dequantize().to(x.dtype), None if bias is None else bias.to(x.dtype))

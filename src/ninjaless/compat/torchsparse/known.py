@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ninjaless.runtime.internals import revive, version_of
 from ninjaless.sparse.maps.sites import Sites
 
 
 class Known(NamedTuple):
     coords: weakref.ref[Tensor]
-    version: int
+    version: object
     sites: Sites
     origins: dict[Any, Any]  # what a transposed convolution needs, by the key of the strided one that made these
 
@@ -29,18 +30,18 @@ class KnownCoords:
     def get(self, coords: Tensor) -> Known | None:
         """Unless they have been edited since."""
         known = self._entries.get(id(coords))
-        return known if known and known.version == coords._version else None
+        return known if known and known.version == version_of(coords) else None
 
     def add(self, coords: Tensor, sites: Sites) -> Known:
         key, owner = id(coords), weakref.ref(self)
         watcher = weakref.ref(coords, lambda _: (table := owner()) and table._entries.pop(key, None))
-        known = self._entries[key] = Known(watcher, coords._version, sites, {})
+        known = self._entries[key] = Known(watcher, version_of(coords), sites, {})
         return known
 
     def showing(self, sites: Sites) -> Tensor | None:
         """A tensor that still holds these sites' coordinates."""
         for known in list(self._entries.values()):
             if known.sites is sites and (coords := known.coords()) is not None and self.get(coords):
-                coords._fix_weakref()  # type: ignore[attr-defined]  # autograd may be its only owner
+                revive(coords)  # autograd may be its only owner
                 return coords
         return None
