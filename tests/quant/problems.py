@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from ninjaless import quant
-from ninjaless.quant import stored
+from ninjaless.quant.checkpoints import quanto
 from ninjaless.quant.formats import FORMATS
 from tests.accuracy import assert_as_good_as_pytorch, worst_row_error
 
@@ -48,7 +48,7 @@ def layer_of(problem, device="cpu"):
 def exact_weight(layer, dtype=torch.float64):
     """From the checkpoint's tensors, with the arithmetic in `dtype`."""
     format = FORMATS[layer.format]
-    codes, scale, *shift = stored.to_stored(layer.encoded, format, layer.weight_shape).values()
+    codes, scale, *shift = quanto.to_stored(layer.encoded, format, layer.weight_shape).values()
     if not shift:
         return codes.to(dtype) * scale.to(dtype)
     planes = torch.cat([codes.int() // 2**bit % 2**format.bits for bit in range(0, 8, format.bits)])

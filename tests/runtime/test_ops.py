@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import ninjaless
 from ninjaless.attention import neighborhood_attention
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
-from ninjaless.runtime.ops import Op, _is_unwatched
+from ninjaless.runtime.ops import Op, _layouts
 
 
 class Operands(NamedTuple):
@@ -73,8 +73,8 @@ def test_what_is_prepared_keeps_no_tensor_alive(device):
 
 def test_the_dispatcher_is_skipped_only_when_nothing_watches():
     x = torch.randn(1, 9, 1, 4)
-    assert _is_unwatched([x, None, torch.nn.Parameter(x)])
+    assert _layouts([x, None, torch.nn.Parameter(x)], True)
     for watched in (x.to("meta"), torch.complex(x, x).conj().imag):
-        assert not _is_unwatched([x, watched])
+        assert _layouts([x, watched], True) is None
     neighborhood_attention(x, x, x, 3)
     assert "ninjaless.neighborhood_attention" in make_fx(lambda q: neighborhood_attention(q, q, q, 3))(x).code

@@ -27,7 +27,7 @@ class Buffers(NamedTuple):
     additional_keys_grad: Buffer = None
     additional_values_grad: Buffer = None
     delta: Buffer = None
-    pattern_tensors: tuple[Buffer, ...] = ()  # such as lengths or lists of blocks; they get no gradient
+    pattern_tensors: Buffer = ()  # a tuple of them, such as lengths or lists of blocks; they get no gradient
 
 
 INPUTS = Buffers._fields[: Buffers._fields.index("out")]

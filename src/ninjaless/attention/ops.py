@@ -74,7 +74,7 @@ def _backend_for(problem: Problem, sample: Buffers, backends: Sequence[Chosen]) 
 
 def _in_pytorch(compute: Callable[..., dict[str, Tensor]], problem: Problem, buffers: Buffers) -> Buffers:
     """The results, contiguous in the op's own layout."""
-    results = Buffers(None, None, None, **compute(problem.pattern, buffers, problem.scale))  # type: ignore[arg-type]
+    results = Buffers(None, None, None, **compute(problem.pattern, buffers, problem.scale))
     return problem.heads_last(results)
 
 
@@ -148,7 +148,7 @@ class Attention(Op[Any, Any, Results]):
 
 def _buffers(inputs: Sequence[Tensor | None], *more: Tensor | None) -> Buffers:
     """`more` are the fields of `Buffers` from `out` on."""
-    return Buffers(*inputs[: len(INPUTS)], *more, pattern_tensors=inputs[len(INPUTS) :])  # type: ignore[arg-type, misc]
+    return Buffers(*inputs[: len(INPUTS)], *more, pattern_tensors=inputs[len(INPUTS) :])  # type: ignore[misc]
 
 
 class _Backward(Op[Any, Any, tuple[Tensor, ...]]):
@@ -183,7 +183,7 @@ class _Backward(Op[Any, Any, tuple[Tensor, ...]]):
 
         def run(tensors: Any) -> tuple[Any, ...]:
             out, lse, out_grad, lse_grad, *inputs = tensors
-            grads = [shape and t.new_empty(shape) for t, shape in zip(inputs, shapes, strict=False)]
+            grads = [None if shape is None else t.new_empty(shape) for t, shape in zip(inputs, shapes, strict=False)]
             fill(_buffers(tuple(inputs), out, lse, out_grad, lse_grad, *grads))
             return tuple(grads)
 

@@ -7,7 +7,7 @@ row-major. The derivatives of scores, sums and inverse sums are one another, so 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 import torch
@@ -148,7 +148,7 @@ class _Scores(_Unfused[ScoreInputs, ScoreSettings]):
     def flops(self, inputs: ScoreInputs, settings: ScoreSettings) -> int:
         return 2 * inputs.query.numel() * math.prod(settings.kernel_size)
 
-    def not_saved(self, inputs: ScoreInputs) -> Container[str]:
+    def not_saved(self, inputs: ScoreInputs) -> Iterable[str]:
         return ("bias",)
 
     def gradients(

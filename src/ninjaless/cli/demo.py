@@ -10,7 +10,7 @@ def demo() -> None:
     check_forced_path()
 
     from ninjaless.bench import cases, timing
-    from ninjaless.bench.demo import demonstrations
+    from ninjaless.demo.ops import demonstrations
 
     device = timing.default_device()
     machine = cases.machine(device)

@@ -53,10 +53,11 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Say what works on this machine, and what a source build would trip over."""
+    from ninjaless.demo import routes
     from ninjaless.diagnose.doctor import BROKEN, examine
 
     checks = []
-    for check in examine("ninjaless.bench.routes", source):
+    for check in examine(routes.__name__, source):
         checks.append(check)
         if not as_json:
             say(f"{check.status:8} {check.name}: {check.detail}" + textwrap.indent(f"\n{check.fix}", " " * 9).rstrip())

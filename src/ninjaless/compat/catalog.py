@@ -95,7 +95,7 @@ PACKAGES = (
         is_patch=True,
         generations=(
             Generation(
-                (*(f"1.2.{patch}" for patch in range(9)), *(f"1.3.{patch}" for patch in (*range(5), *range(7, 23))))
+                (*(f"1.2.{patch}" for patch in range(1, 9)), *(f"1.3.{patch}" for patch in (*range(5), *range(7, 23))))
             ),
         ),
     ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from numbers import Integral
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ninjaless.jit import as_ops, symbols
 from ninjaless.jit.compiler import Compiler, has_gpu
 from ninjaless.jit.launching import Extent, Launchable, checked_shape
-from ninjaless.jit.parameters import ArgumentError, Kind, Leaf, Pointer, Scalar
+from ninjaless.jit.parameters import LOWEST_ADDRESS, ArgumentError, Kind, Leaf, Pointer, Scalar
 from ninjaless.runtime.nvidia.cubin import Shape
 
 _PLAIN_NUMBERS = {"bool": (bool,), "SymInt": (int,), "float": (float, int)}
@@ -70,14 +71,14 @@ class Kernel(Launchable):
 
     def run(self, shape: Shape, leaves: Sequence[object]) -> None:
         """Check every leaf, and launch."""
-        leaves = [kind.materialized(leaf) for (_, kind), leaf in zip(self.leaves, leaves, strict=True)]
-        values = [
-            value for (name, kind), leaf in zip(self.leaves, leaves, strict=True) for value in kind.pack(name, leaf)
-        ]
+        try:
+            values = self._packed(leaves)
+        except ArgumentError:  # some tensors have memory only once they are copied
+            leaves = [kind.materialized(leaf) for (_, kind), leaf in zip(self.leaves, leaves, strict=True)]
+            values = self._packed(leaves)
         if not self._launchers and not has_gpu():
             raise RuntimeError(f"{self.name} compiled, but launching it needs an NVIDIA GPU, and torch sees none")
-        from ninjaless.runtime.nvidia import driver, launcher
-
+        driver, launcher = _runtime()
         grid, block, shared_memory = shape
         index = self._device_of(leaves)
         if shared_memory > (limit := driver.shared_memory_limit(index)):
@@ -93,6 +94,10 @@ class Kernel(Launchable):
         except driver.DriverError as error:
             raise driver.DriverError(f"{self.name}[{grid}, {block}, {shared_memory}] failed: {error}") from None
 
+    def _packed(self, leaves: Sequence[object]) -> list[object]:
+        pairs = zip(self.leaves, leaves, strict=True)
+        return [value for (name, kind), leaf in pairs for value in kind.pack(name, leaf)]
+
     def _device_of(self, leaves: Sequence[object]) -> int:
         devices = {
             name: leaf.device for (name, _), leaf in zip(self.leaves, leaves, strict=True) if isinstance(leaf, Tensor)
@@ -102,6 +107,14 @@ class Kernel(Launchable):
             if device != first:
                 raise ArgumentError(f"{name} is on {device}; move it with .to({str(first or 'cuda')!r})")
         return torch.cuda.current_device() if first is None else first.index
+
+
+@functools.cache
+def _runtime() -> tuple[ModuleType, ModuleType]:
+    """They need the GPU's driver, so they wait for a launch; and an import statement takes a microsecond each time."""
+    from ninjaless.runtime.nvidia import driver, launcher
+
+    return driver, launcher
 
 
 def _is_constant(shape: object) -> bool:
@@ -120,8 +133,7 @@ def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, L
         if isinstance(kind, Pointer) and kind.dtypes and kind.element_size == kind.dtypes[0].itemsize:
             scope[f"type{slot}"] = kind.dtypes[0]
             tests.append(f"type(a{slot}) is Tensor and a{slot}.dtype is type{slot} and a{slot}.is_contiguous()")
-            # With no memory behind a tensor, its address is no more than its offset.
-            tests.append(f"(p{slot} := a{slot}.data_ptr()) > a{slot}.storage_offset() * {kind.element_size}")
+            tests.append(f"(p{slot} := a{slot}.data_ptr()) >= {LOWEST_ADDRESS}")
             tests.append(f"not p{slot} % {kind.element_alignment} and not a{slot}.is_neg()")
             values.append(f"p{slot}")
             devices.append(f"a{slot}.get_device()")

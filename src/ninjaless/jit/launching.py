@@ -62,7 +62,7 @@ class Launchable:
 
     def over(self, threads: Extent, block: Extent | None = None, shared_memory: int = 0) -> Callable[..., Any]:
         """Launch at least this many threads along x, y and z. Blocks are whole, so the kernel must check its index."""
-        counts = sizes_of(threads)
+        counts = (threads,) if type(threads) is int else sizes_of(threads)
         if len(counts) not in _DEFAULT_BLOCKS or not _are_at_least(0, counts):
             raise ArgumentError(f"threads is {threads!r}; give one to three ints from 0")
         sides = _DEFAULT_BLOCKS[len(counts)] if block is None else sizes_of(block)

@@ -18,6 +18,8 @@ from torch import Tensor
 from ninjaless.runtime.internals import is_lazy_zeros
 
 MOST_DIMENSIONS = 5
+# With no memory behind a tensor its address is only its offset, so one below this needs a closer look.
+LOWEST_ADDRESS = 2**33
 VIEW_LIMIT = 2**32  # bytes: Slang multiplies offsets in 32 bits
 
 
@@ -132,14 +134,15 @@ def address_of(name: str, tensor: Tensor, alignment: int) -> int:
     if tensor.is_neg() or tensor.is_conj():
         change, method = ("negated", "resolve_neg") if tensor.is_neg() else ("conjugated", "resolve_conj")
         raise ArgumentError(f"{name} is a lazily {change} view, which a kernel would misread; use .{method}()")
-    if is_lazy_zeros(tensor):
-        raise ArgumentError(f"{name} is a ZeroTensor, which has no memory; use .clone()")
     try:
         address = tensor.data_ptr()
-        has_memory = address > tensor.storage_offset() * tensor.itemsize or not tensor.numel() or tensor.is_meta
+        has_memory = address >= LOWEST_ADDRESS or address > tensor.storage_offset() * tensor.itemsize
+        has_memory = has_memory or not tensor.numel() or tensor.is_meta
     except RuntimeError:
         has_memory = False
     if not has_memory:
+        if is_lazy_zeros(tensor):
+            raise ArgumentError(f"{name} is a ZeroTensor, which has no memory; use .clone()")
         raise ArgumentError(
             f"{name} is a {type(tensor).__name__} with no memory of its own, as under vmap or torch.func, in a wrapper "
             "such as DTensor, or once its storage is freed; give the plain tensor that holds its values"
@@ -221,17 +224,20 @@ class View(Leaf):
             return (0,) * (2 * MOST_DIMENSIONS + 2)
         note = " (Slang's gradients are always float32)" if self.is_gradient else ""
         value = _checked_tensor(name, value, [self.dtype], note)
-        address = address_of(name, value, min(16, value.itemsize * (1 if self.lanes in (0, 3) else self.lanes)))
-        shape, strides = value.shape, [stride * value.itemsize for stride in value.stride()]
+        itemsize = self.dtype.itemsize
+        address = address_of(name, value, min(16, itemsize * (1 if self.lanes in (0, 3) else self.lanes)))
+        shape, strides = value.shape, [stride * itemsize for stride in value.stride()]
         if len(shape) > MOST_DIMENSIONS:
             raise ArgumentError(f"{name} has {len(shape)} dimensions; reshape it to at most {MOST_DIMENSIONS}")
-        if value.numel():
+        if self.lanes != 1 or not value.is_contiguous() or value.nbytes >= VIEW_LIMIT:
             self._check_layout(name, value, strides)
         unused = (0,) * (MOST_DIMENSIONS - len(shape))
         # A stride is never used on an axis of length 1 or in an empty tensor, and may be of any size there.
         return address, *[s % VIEW_LIMIT for s in strides], *unused, *shape, *unused, len(shape)
 
     def _check_layout(self, name: str, value: Tensor, strides: list[int]) -> None:
+        if not value.numel():
+            return
         span = value.itemsize + sum((size - 1) * stride for size, stride in zip(value.shape, strides, strict=True))
         if span >= VIEW_LIMIT:
             raise ArgumentError(f"{name} spans {span} bytes, and a TensorView must be under 4 GiB; launch on slices")

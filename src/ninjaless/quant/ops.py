@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -136,7 +136,7 @@ class _Linear(_Quantized[LinearInputs, LinearSettings]):
     def flops(self, inputs: LinearInputs, settings: LinearSettings) -> int:
         return 2 * inputs.x.numel() * settings.out_features
 
-    def not_saved(self, inputs: LinearInputs) -> Container[str]:
+    def not_saved(self, inputs: LinearInputs) -> Iterable[str]:
         """Only the codes are kept for the backward pass: neither the input nor a float weight."""
         return "x", "bias"
 
@@ -168,7 +168,7 @@ class _InputGradient(_Quantized[GradientInputs, Matrix]):
     def flops(self, inputs: GradientInputs, matrix: Matrix) -> int:
         return 2 * inputs.out_grad.numel() * matrix.in_features
 
-    def not_saved(self, inputs: GradientInputs) -> Container[str]:
+    def not_saved(self, inputs: GradientInputs) -> Iterable[str]:
         return ("out_grad",)
 
     def gradients(self, inputs: GradientInputs, matrix: Matrix, needed: Container[str], *results: Tensor) -> Gradients:

@@ -89,4 +89,4 @@ def leaves(tree: tuple[Any, ...], path: Place = ()) -> Iterator[tuple[Place, Lea
 
 def map_leaves(function: Callable[[Leaf], object], tree: tuple[Any, ...]) -> tuple[object, ...]:
     mapped = (map_leaves(function, node) if isinstance(node, tuple) else function(node) for node in tree)
-    return type(tree)(*mapped) if hasattr(tree, "_fields") else tuple(mapped)
+    return getattr(tree, "_make", tuple)(mapped)

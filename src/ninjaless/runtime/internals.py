@@ -167,6 +167,11 @@ active_ddp: Callable[[], object] = _private(
 ) or (lambda: None)
 
 
+def replica_of(module: torch.nn.Module) -> Any:
+    """For an override of the method by which nn.DataParallel copies a module. Without the method, nothing calls it."""
+    return torch.nn.Module._replicate_for_data_parallel(module)
+
+
 def outside_functorch(make: Callable[[], Made]) -> Made:
     """Make ordinary tensors while a transform of torch.func is running."""
     if not _in_functorch or not _in_functorch():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import marshal
 import sys
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -27,7 +28,7 @@ SymInt = int | torch.SymInt  # a size that may change without torch.compile star
 
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FLOATS = (*_AUTOCAST_DTYPES, torch.float64)
-_SCHEMA_TYPES = {
+_SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     torch.dtype: "ScalarType",
@@ -53,7 +54,7 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     stored_names: ClassVar[Mapping[str, str]] = {}  # of fields that exported programs know by another name
     has_gradients: ClassVar[bool] = False  # if not, autograd sees the PyTorch twin
     saves_results: ClassVar[bool] = False
-    sizes_repeat: ClassVar[bool] = True  # if not, remembering calls would only fill memory
+    sizes_repeat: ClassVar[bool] = True  # if not, `prepare` may depend only on dtype, device and settings
     checked_tensors: ClassVar[int | None] = None  # the first so many; the others are our own, and need no gradient
 
     def __init__(self, name: str, tensors: type[Tensors], settings: type[Settings]) -> None:
@@ -87,7 +88,7 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     def flops(self, tensors: Tensors, settings: Settings) -> int:
         return 0
 
-    def not_saved(self, tensors: Tensors) -> Container[str]:
+    def not_saved(self, tensors: Tensors) -> Iterable[str]:
         """The inputs that `gradients` can do without."""
         return ()
 
@@ -101,14 +102,14 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     def __call__(self, tensors: Tensors, options: Any, check: Callable[..., Settings] | None = None) -> Result:
         """`options` are the settings, or else what a user passed, of which `check(tensors, *options)` makes them."""
         given = tensors[: self.checked_tensors]
-        if not _is_unwatched(given):
+        if _is_watched() or (layouts := _layouts(given, self.sizes_repeat)) is None:
             return self._dispatch(tensors, check(tensors, *options) if check else options)
-        run, settings = self._find(tensors, options, check)
+        run, settings = self._find(layouts, tensors, options, check)
         if not _is_recorded(given):
             return run(tensors)
         if not self.has_gradients:
             return self.in_pytorch(tensors, settings)
-        return self._with_autograd(*tensors, (run, tensors, settings))
+        return self._with_autograd(*given, (run, tensors, settings))
 
     def _dispatch(self, tensors: Tensors, settings: Settings) -> Result:
         if is_distributed(tensors[0]):
@@ -119,8 +120,15 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
             internals.teach_flop_counters(_flop_formulas)
         return self.registered(*tensors, *settings)
 
-    def _find(self, tensors: Tensors, options: Any, check: Any) -> tuple[Callable[[Tensors], Result], Settings]:
-        key = _key(tensors, options, check) if self.sizes_repeat and not paths.dry_run.get() else None
+    def _find(
+        self, layouts: list[Hashable] | None, tensors: Tensors, options: Any, check: Callable[..., Settings] | None
+    ) -> tuple[Callable[[Tensors], Result], Settings]:
+        key = None
+        if layouts is not None and not paths.dry_run.get():
+            try:  # unlike a hash, marshal takes a user's lists and tells 1 from True
+                key = check, paths.override, marshal.dumps(options, 2) if check else options, *layouts
+            except ValueError:  # it refuses what it cannot look into, such as a tensor
+                key = None
         if found := self._prepared.get(key):
             return found
         settings = check(tensors, *options) if check else options
@@ -139,29 +147,30 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
 
     def _compute(self, *flat: object) -> object:
         tensors, settings = self._named(flat)
-        result: Any = self._find(tensors, settings, None)[0](tensors)
+        layouts = _layouts(tensors[: self.checked_tensors], self.sizes_repeat)
+        result: Any = self._find(layouts, tensors, settings, None)[0](tensors)
         if self.results == 1:
             return result
         return tuple([tensors[0].new_empty(0) if each is None else each for each in result])  # a schema has no None
 
     def _register_autograd(self, name: str) -> None:
         names = self.tensors._fields
+        differentiable = names[: self.checked_tensors]
 
         def save(ctx: Any, tensors: Tensors, settings: Settings, result: Any) -> None:
-            dropped = self.not_saved(tensors)
-            kept = [None if name in dropped else each for name, each in zip(names, tensors, strict=True)]
-            ctx.save_for_backward(*kept, *(result if self.saves_results else ()))
+            kept = [*tensors, *result] if self.saves_results else list(tensors)
+            for name in self.not_saved(tensors):
+                kept[names.index(name)] = None
+            ctx.save_for_backward(*kept)
             ctx.set_materialize_grads(self.results == 1)
             ctx.settings = settings
 
         def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
             saved, is_needed = ctx.saved_tensors, ctx.needs_input_grad
-            needed = {name for name, need in zip(names, is_needed, strict=False) if need}
-            tensors = self.tensors._make(saved[: len(names)])
-            grads = self.gradients(tensors, ctx.settings, needed, *saved[len(names) :], *result_grads)
-            return *[grads.get(name) if name in needed else None for name in names], *[None] * len(
-                is_needed[len(names) :]
-            )
+            needed = list(itertools.compress(differentiable, is_needed))
+            tensors, results = self.tensors._make(saved[: len(names)]), saved[len(names) :]
+            grads = self.gradients(tensors, ctx.settings, needed, *results, *result_grads)
+            return tuple([grads.get(names[place]) if need is True else None for place, need in enumerate(is_needed)])
 
         def forward(ctx: Any, *inputs: Any) -> Result:
             run, tensors, settings = inputs[-1]
@@ -193,31 +202,30 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
             )
 
 
-def _is_unwatched(tensors: Sequence[Any]) -> bool:
-    """Whether the tensors are ordinary memory, and nothing in PyTorch but autograd wants to see the call."""
+def _is_watched() -> bool:
+    """Whether anything in PyTorch but autograd wants to see the ops that are called."""
     if is_compiling():
-        return False
-    for ask, idle in internals.WATCHERS:
+        return True
+    for ask, idle in internals.WATCHERS:  # noqa: SIM110  # a generator would take as long as the questions
         if ask() != idle:
-            return False
-    try:
-        for each in tensors:  # meta tensors, and autograd's lazy zeros, have a null address
-            if each is not None and (
-                type(each) not in _PLAIN or each.is_neg() or (not each.data_ptr() and each.numel())
-            ):
-                return False
-    except RuntimeError:  # a batched gradient has none at all
-        return False
-    return True
+            return True
+    return False
 
 
-def _key(tensors: Sequence[Any], options: Any, check: object) -> Hashable:
+def _layouts(tensors: Sequence[Any], with_sizes: bool) -> list[Hashable] | None:
+    """All that a plan may depend on. None unless every tensor is ordinary memory that a kernel can read as it is."""
+    layouts: list[Hashable] = []
     try:
-        layouts = [t if t is None else (t.dtype, t.shape, t.stride(), t.device, t.data_ptr() & 15) for t in tensors]
-        # Unlike a hash, marshal takes a user's lists and tells 1 from True. It refuses what it cannot look into.
-        return check, paths.override, marshal.dumps(options, 2) if check else options, *layouts
-    except (ValueError, RuntimeError):  # such options, or a tensor with no strides
+        for t in tensors:
+            if t is None:
+                layouts.append(None)
+            elif type(t) not in _PLAIN or t.is_neg() or not ((address := t.data_ptr()) or not t.numel()):
+                return None  # meta tensors, and autograd's lazy zeros, have a null address
+            else:
+                layouts.append((t.dtype, t.get_device(), with_sizes and (t.shape, t.stride(), address & 15)))
+    except RuntimeError:  # a batched gradient has no address, and a nested tensor no strides
         return None
+    return layouts
 
 
 def _is_recorded(tensors: Sequence[Any]) -> bool:
@@ -236,7 +244,8 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """Cast tensors as autocast would a matrix product's operands. The first decides which device's setting applies."""
-    kind = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
+    first = tensors[0]
+    kind = "meta" if not isinstance(first, Tensor) else "cuda" if first.is_cuda else first.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
     dtype = torch.get_autocast_dtype(kind)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -112,10 +112,10 @@ class Planned:
         self._plan = plan
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    def __call__(self, tensors: tuple[Any, ...], *settings: Hashable) -> None:
+    def __call__(self, tensors: tuple[Any, ...], *settings: object) -> None:
         self.prepare(tensors, *settings)(tensors)
 
-    def prepare(self, tensors: tuple[Any, ...], *settings: Hashable) -> Launcher:
+    def prepare(self, tensors: tuple[Any, ...], *settings: object) -> Launcher:
         """The launch for any tensors laid out like these. A meta tensor stands for one that will be allocated."""
         more = len(tensors[-1]) if isinstance(tensors[-1], tuple) else None
         flat = tensors if more is None else (*tensors[:-1], *tensors[-1])
@@ -155,7 +155,7 @@ class Unplanned:
         self._kernel, self._fixed = kernel, fixed
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: Hashable) -> None:
+    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: object) -> None:
         if not programs:
             return
         kinds = tuple([None if each is None else (each.dtype, each.data_ptr() % VECTOR_BYTES) for each in tensors])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -142,7 +142,7 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         pairs = int((neighbors >= 0).sum()) if is_real else neighbors.numel()
         return 2 * pairs * inputs.weight.shape[1] * inputs.weight.shape[2]
 
-    def not_saved(self, inputs: Inputs) -> Container[str]:
+    def not_saved(self, inputs: Inputs) -> Iterable[str]:
         return ("bias",) if inputs.weight.requires_grad else ("bias", "x")
 
     def gradients(self, inputs: Inputs, how: Orientation, needed: Container[str], *results: Tensor) -> Gradients:

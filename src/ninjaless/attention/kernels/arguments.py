@@ -101,7 +101,7 @@ class Splits(NamedTuple):
     block_n: tl.constexpr
     heads: Divisor
     key_blocks: Divisor
-    count: Divisor
+    splits: Divisor
     split_length: tl.tensor
     length: tl.tensor
     height: Divisor

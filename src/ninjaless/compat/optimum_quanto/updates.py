@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ninjaless.runtime import internals
 from ninjaless.runtime.ops import FLOATS
 
 
@@ -96,7 +97,7 @@ def _record_stream(self: Any, stream: Any) -> None:
 
 def replicate(layer: Any) -> Any:
     """nn.DataParallel hands each replica the dequantized weight, which quanto would quantize a second time."""
-    replica = torch.nn.Module._replicate_for_data_parallel(layer)
+    replica = internals.replica_of(layer)
 
     def restore_codes(module: Any, _: Any) -> None:
         vars(module)["weight"] = layer.weight.detach().to(module.weight.device)

@@ -28,7 +28,7 @@ class Packed:
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._is_triton = launch, not isinstance(launch.kernel, CudaKernel)
-        self._compiled_in: list[Hashable] = []
+        self._compiled_in: list[object] = []
         self._parameters: list[bytes | str] = []  # the bytes of each, or for an address its `struct` format
         self.addressed: list[Pointer | TensorMap] = []
         self._add(launch.arguments)

@@ -82,7 +82,7 @@ def _prepare_slice(kernels: BackwardKernels, problem: Problem, sample: Buffers) 
         if is_gqa:  # the kernel writes one for each query head
             for name, grad in (("key_grad", buffers.key_grad), ("value_grad", buffers.value_grad)):
                 scratch[name] = grad.new_empty((*grad.shape[:-2], query_heads, grad.shape[-1]))
-        return buffers._replace(**scratch)  # type: ignore[arg-type]
+        return buffers._replace(**scratch)
 
     future = with_scratch(sample, torch.device("meta"))
     launches = [_query_gradient.prepare(future, kernels, pattern, scale)]  # first, since it stores delta

@@ -56,7 +56,7 @@ def _additional_gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern:
         block_n=Constant(a.config.block_n),
         heads=divisor(heads),
         key_blocks=divisor(key_blocks),
-        count=divisor(split_count),
+        splits=divisor(split_count),
         split_length=ceil_div(math.prod(lengths), split_count),
         length=math.prod(lengths),
         height=divisor(height),

@@ -138,7 +138,7 @@ def additional_gradients(
 ) -> None:
     """Every query sees these few keys, so blocks share the queries out, and their splits are summed afterwards."""
     program, key_block = divide(tl.program_id(0), splits.key_blocks)
-    program, split = divide(program, splits.count)
+    program, split = divide(program, splits.splits)
     batch, head = divide(program, splits.heads)
     key_head = divide(head, heads_per_key)[0]
     ours = line(key_block * splits.block_m, additional.length, tl.arange(0, splits.block_m))

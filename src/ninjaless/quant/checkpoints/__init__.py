@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ninjaless.quant import configs, encoding, folders, models, stored
+from ninjaless.quant import encoding, models
+from ninjaless.quant.checkpoints import configs, folders, quanto
 from ninjaless.quant.formats import FORMATS, Encoded, Format, format_named
 from ninjaless.quant.models import CALIBRATED_SCALES
 from ninjaless.quant.nn import OWN_KEYS, QuantizedLayer
@@ -54,7 +55,7 @@ def save(model: Module, folder: str | os.PathLike[str], *, max_shard_bytes: int 
             for field in OWN_KEYS:
                 tensors.pop(_key(name, field), None)
             own = {} if calibration else {key: layer.scale.new_ones(()) for key in CALIBRATED_SCALES}
-            own |= stored.to_stored(layer.encoded, FORMATS[layer.format], layer.weight_shape)
+            own |= quanto.to_stored(layer.encoded, FORMATS[layer.format], layer.weight_shape)
             tensors |= {_key(name, key): tensor for key, tensor in own.items()}
             entries[name] = _spelled(layer.format, calibration) | (
                 {_DYNAMIC: "float8"} if layer.rounds_to_float8 else {}
@@ -198,9 +199,9 @@ class _Loader:
             return lambda: models.convert(
                 layer, encoding.encode(self._placed(unfrozen, like), format), format, rounds_to_float8
             )
-        tensors = {key: self._take(_key(name, key)) for key in stored.keys_of(format)}
+        tensors = {key: self._take(_key(name, key)) for key in quanto.keys_of(format)}
         try:
-            weight = stored.from_stored(tensors, format, shape)
+            weight = quanto.from_stored(tensors, format, shape)
         except ValueError as error:
             raise ValueError(f"layer {name!r} {error}; {_REMEDY}") from None
 

@@ -1,0 +1,1 @@
+"""What this machine runs: `ops` checks and times each op for `ninjaless demo`, and `routes` names its path."""
