@@ -2,21 +2,36 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test test-gpu test-builds test-installs benchmarks lint
+PYTEST := $(BIN)/pytest -q
+POOL := -n auto --maxprocesses 8 --dist worksteal
+
+# pip compiles no bytecode here, since most of it would never be read. So Python must be free to keep what it compiles.
+export PYTHONDONTWRITEBYTECODE :=
+
+.PHONY: demo test test-cpu test-interpreted test-gpu test-fit test-builds test-installs benchmarks lint
 
 demo: $(VENV)/installed
 	$(BIN)/ninjaless demo
 
-test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not gpu and not interpreted"
-	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m interpreted
+test: $(VENV)/installed-dev
+	$(MAKE) -j3 lint test-interpreted test-cpu
+
+test-cpu: $(VENV)/installed-dev
+	TRITON_DISABLE_LINE_INFO=1 $(PYTEST) $(POOL) -m "not gpu and not interpreted"
+
+test-interpreted: $(VENV)/installed-dev
+	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 
 test-gpu: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "gpu and not whole_gpu"
-	$(BIN)/pytest -q -m whole_gpu
+	$(PYTEST) $(POOL) -m "gpu and not whole_gpu"
+	$(PYTEST) -m whole_gpu
+
+test-fit: $(VENV)/installed-dev
+	NINJALESS_TEST_EVERY_ARCH=1 $(PYTEST) $(POOL) -m "not gpu" tests/*/test_cross_compile.py tests/sparse/test_kernels.py
+	$(PYTEST) $(POOL) -m fit
 
 test-builds test-installs: $(VENV)/installed-dev
-	$(BIN)/pytest -q -m $(@:test-%=%)
+	$(PYTEST) -m $(@:test-%=%)
 
 benchmarks: $(VENV)/installed-dev
 	$(BIN)/python -m tools.publish_benchmarks
@@ -35,7 +50,7 @@ $(VENV)/installed: pyproject.toml | $(VENV)/pyvenv.cfg
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	# A second step, so that these follow torch's CUDA version: resolved together, pip may choose torch to suit them.
 	[ "$$(uname)" = Darwin ] || $(BIN)/pip install -q "cuda-toolkit[cccl,crt,cudart,nvrtc]"
 	touch $@

@@ -11,10 +11,9 @@ from ninjaless.runtime.device import KNOWN_GPUS, rehearse
 from ninjaless.runtime.nvidia.binding import Packed
 from ninjaless.runtime.nvidia.launcher import check_layout
 
-# sm_80, 86, 89 and 120 have the same tensor-core instructions, so the one with the least shared memory stands for them.
-# `make test-archs` and `make test-gpu` compile for all.
-EVERY_ARCH = bool(os.environ.get("NINJALESS_TEST_EVERY_ARCH"))
-ARCHS = tuple(KNOWN_GPUS) if EVERY_ARCH else (89, 90, 100)
+# sm_80, 86, 89 and 120 have the same tensor-core instructions, so one with little shared memory stands for them.
+# `make test-fit` compiles for all.
+ARCHS = tuple(KNOWN_GPUS) if os.environ.get("NINJALESS_TEST_EVERY_ARCH") else (89, 90, 100)
 each_arch = pytest.mark.parametrize("arch", ARCHS)
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -63,7 +64,7 @@ def comparisons_are_boolean(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quick_interpreter(request, monkeypatch):
-    """The interpreter patches all of Triton's language at every call of a helper, which is nine tenths of its time."""
+    """Most of its time goes to patching Triton's language at each call, and to overflow checks that it never reads."""
     if not request.node.get_closest_marker("interpreted"):
         return
     from triton.runtime import interpreter
@@ -81,6 +82,8 @@ def quick_interpreter(request, monkeypatch):
         called.add(function.fn.__module__)
         return stock_call(function, *arguments, **named)
 
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
