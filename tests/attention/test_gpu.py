@@ -61,6 +61,14 @@ def test_large_windows_on_the_portable_kernels(dim, dilation):
     Problem("neighborhood_attention", dict(zip("qkv", randn(3, 1, 37, 50, 2, dim), strict=True)), settings).check()
 
 
+@pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, 3), (torch.float32, 7), (torch.bfloat16, 1)])
+def test_values_wider_than_one_launch(dtype, seed):
+    problem = FUSED[0](seed, dtype, "cuda", tokens=500, dims=(32,))
+    for name in {"v", "additional_values"} & set(problem.tensors):
+        problem.tensors[name] = randn(*problem.tensors[name].shape[:-1], 300, dtype=dtype)
+    problem.check()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_float64_takes_the_torch_path(kind):
     with ninjaless.force_path("torch"):

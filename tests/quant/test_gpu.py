@@ -7,6 +7,7 @@ import torch
 
 import ninjaless
 from ninjaless.quant.formats import FORMATS
+from ninjaless.runtime.device import gpu_of
 from tests.quant.problems import (
     HALVES,
     Problem,
@@ -19,6 +20,10 @@ from tests.quant.problems import (
 )
 
 pytestmark = pytest.mark.gpu
+
+
+def arch():
+    return gpu_of(torch.device("cuda", 0)).arch
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -76,7 +81,7 @@ def test_triton_kernels(seed):
 @pytest.mark.parametrize("format", ["int2", "int4", "int8", "float8_e4m3fn"])
 def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
     layer = layer_of(Problem(format, 0, 8192, 8192), "cuda")
-    middle = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    middle = "hopper" if arch() == 90 else "triton"
     for rows, path in ((1, "cuda"), (16, "cuda"), (64, middle), (128, middle), (256, middle), (4096, "triton")):
         x = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda")
         assert ninjaless.which_path(layer, x).path == path
@@ -108,7 +113,7 @@ def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
     ids=str,
 )
 def test_float8_activations(problem):
-    if torch.cuda.get_device_capability() < (8, 9):
+    if arch() < 89:
         pytest.skip("needs float8 tensor cores")
     check_float8(problem, "cuda")
 
@@ -120,7 +125,7 @@ def test_every_byte(format, dtype):
     codes = torch.arange(256, dtype=torch.uint8, device="cuda").view(16, 16)
     layer.codes.copy_(codes * codes.view(FORMATS[format].dtype).float().isfinite())
     layer.scale.fill_(1)
-    for path in ("cuda", "triton", *["hopper"] * (torch.cuda.get_device_capability() == (9, 0))):
+    for path in ("cuda", "triton", *["hopper"] * (arch() == 90)):
         with ninjaless.force_path(path):
             assert torch.equal(layer(torch.eye(16, dtype=dtype, device="cuda")).T, exact_weight(layer, dtype))
 

@@ -39,7 +39,9 @@ def interface():
             module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
             for name in module.__all__:
                 yield from members(f"{module.__name__}.{name}", getattr(module, name))
-    for name, command in typer.main.get_command(app).commands.items():
+    program = typer.main.get_command(app)
+    yield " ".join(["ninjaless", *(spelling for each in program.params for spelling in each.opts)])
+    for name, command in program.commands.items():
         yield " ".join(["ninjaless", name, *(spelling for each in command.params for spelling in each.opts)])
 
 

@@ -34,6 +34,19 @@ def test_every_kernel_is_clean(tool, family):
 
 
 @pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("arch", [80, 89])
+def test_every_kernel_is_right_as_an_older_card(arch, family):
+    code = f"""
+        import torch
+        from ninjaless.runtime.device import gpu_of
+        from tests.safety import every_kernel
+        every_kernel.run([{family!r}])
+        print(gpu_of(torch.device("cuda", 0)).arch)
+    """
+    assert run_python(code, NINJALESS_AS_ARCH=arch) == str(arch)
+
+
+@pytest.mark.usefixtures("hopper")
 def test_those_problems_reach_every_kernel(family):
     code = f"""
         from ninjaless.runtime.nvidia import driver

@@ -127,6 +127,14 @@ def test_on_a_gpu(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["inverse", "regular", "submanifold"])
+@pytest.mark.parametrize(("channels", "dtype"), [((512, 512), torch.float16), ((2048, 1024), torch.bfloat16)])
+def test_wide_layers(kind, channels, dtype):
+    settings = {"kernel_size": 3} if kind == "submanifold" else {"kernel_size": 2, "stride": 2, "padding": 0}
+    Problem(kind, (6, 6, 6), channels, settings).check(dtype, "cuda")
+
+
+@pytest.mark.gpu
 def test_a_built_map_needs_no_sync_and_a_new_scan_no_kernel(monkeypatch):
     model, graph = network().cuda(), torch.cuda.CUDAGraph()
     results(model, cloud("cuda"))

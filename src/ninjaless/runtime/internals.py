@@ -76,6 +76,8 @@ def _is_wrapped(tensor: Tensor) -> bool:
 
 def teach_flop_counters(formulas: Mapping[object, Callable[..., int]]) -> None:
     """Give any active `FlopCounterMode` our formulas. Registering them at import would import Triton."""
+    if _dispatch_modes and not _dispatch_modes():
+        return
     with contextlib.suppress(AttributeError):
         for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
             getattr(getattr(mode, "counter", mode), "flop_registry", {}).update(formulas)

@@ -24,6 +24,7 @@ INT32_LIMIT = 2**31
 ONE = Divisor(Constant(1), None, None)
 
 Launcher = Callable[[Sequence[Any]], None]  # takes tensors laid out like those that it was planned for
+Fixed = tuple[Sequence[object], Mapping[str, object]]  # a kernel's last arguments, and its compiler's options
 Count = TypeVar("Count", int, Tensor)
 _Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
 
@@ -151,7 +152,7 @@ class Unplanned:
     of which nothing is assumed; and those that `fixed(*settings)` returns, beside the compiler's options.
     """
 
-    def __init__(self, kernel: object, fixed: Callable[..., tuple[Sequence[object], Mapping[str, object]]]) -> None:
+    def __init__(self, kernel: object, fixed: Callable[..., Fixed]) -> None:
         self._kernel, self._fixed = kernel, fixed
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 

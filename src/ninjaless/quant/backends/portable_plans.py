@@ -15,6 +15,7 @@ from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import INT32_LIMIT, Operand, Planned, ceil_div, constants, fixed_size, need_wide_offsets
 
 _ELEMENTWISE_BLOCK = 2048
+_BAND = 16  # blocks of rows that run together, and so share the weights in L2
 
 
 def _pointer(operand: Operand | None) -> Pointer | None:
@@ -78,17 +79,8 @@ def quantize_rows(gpu: Gpu, operands: Sequence[Any]) -> Launch:
 def float8_matmul(gpu: Gpu, operands: Sequence[Any], channels: int) -> Launch:
     rows, in_features = operands[0].shape
     config = float8_config(gpu, rows, channels)
-    arguments = (
-        *map(_pointer, operands),
-        *(rows, fixed_size(channels), fixed_size(in_features)),
-        *constants(
-            config.block_m,
-            config.block_n,
-            config.block_k,
-            16,
-            in_features % config.block_k != 0,
-            need_wide_offsets(operands),
-        ),
-    )
+    sizes, ragged = (rows, fixed_size(channels), fixed_size(in_features)), in_features % config.block_k != 0
+    settings = constants(config.block_m, config.block_n, config.block_k, _BAND, ragged, need_wide_offsets(operands))
+    arguments = *map(_pointer, operands), *sizes, *settings
     blocks = ceil_div(rows, config.block_m) * ceil_div(channels, config.block_n)
     return Launch(float8.float8_matmul, blocks, arguments, {"num_warps": config.warps, "num_stages": config.stages})

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ninjaless.sparse.kernels.rows import Layer, load_rows
+
 
 @triton.jit
 def splits_of_taps(starts: tl.tensor, taps: tl.tensor, split_length: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
@@ -20,45 +22,33 @@ def multiply_splits(
     starts: tl.tensor,
     partials: tl.tensor,
     split_length: tl.tensor,
-    in_channels: tl.tensor,
-    out_channels: tl.tensor,
-    taps: tl.tensor,
+    layer: Layer,
     TAPS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     """partials[split] = x[sources].T @ out_grad[targets], over up to `split_length` pairs of one tap."""
-    input_blocks, channel_blocks = tl.cdiv(in_channels, BLOCK_M), tl.cdiv(out_channels, BLOCK_N)
-    channel = tl.program_id(0) % channel_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
-    inner = tl.program_id(0) // channel_blocks % input_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    input_blocks, channel_blocks = tl.cdiv(layer.inputs, layer.block_m), tl.cdiv(layer.outputs, layer.block_n)
+    channel = tl.program_id(0) % channel_blocks * layer.block_n + tl.arange(0, layer.block_n)
+    inner = tl.program_id(0) // channel_blocks % input_blocks * layer.block_m + tl.arange(0, layer.block_m)
     split = tl.program_id(0) // (channel_blocks * input_blocks)
 
-    splits = splits_of_taps(starts, taps, split_length, TAPS)
+    splits = splits_of_taps(starts, layer.taps, split_length, TAPS)
     is_earlier = tl.cumsum(splits, 0) <= split
     tap = tl.sum(is_earlier.to(tl.int32))
-    if tap >= taps:  # the host knows only a bound on the splits
+    if tap >= layer.taps:  # the host knows only a bound on the splits
         return
     first = tl.load(starts + tap) + (split - tl.sum(tl.where(is_earlier, splits, 0))).to(tl.int64) * split_length
     count = tl.minimum(tl.load(starts + tap + 1) - first, split_length).to(tl.int32)
 
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for done in range(0, count, BLOCK_K):
-        pair = done + tl.arange(0, BLOCK_K)
-        source = tl.load(sources + first + pair, pair < count, other=0).to(tl.int64)
-        target = tl.load(targets + first + pair, pair < count, other=0).to(tl.int64)
-        exists = (pair < count)[:, None]
-        features = tl.load(
-            x + source[:, None] * in_channels + inner[None, :], exists & (inner < in_channels)[None, :], other=0.0
-        )
-        grads = tl.load(
-            out_grad + target[:, None] * out_channels + channel[None, :],
-            exists & (channel < out_channels)[None, :],
-            other=0.0,
-        )
+    sums = tl.zeros((layer.block_m, layer.block_n), tl.float32)
+    for done in range(0, count, layer.block_k):
+        pair = done + tl.arange(0, layer.block_k)
+        source = tl.load(sources + first + pair, pair < count, other=0)
+        target = tl.load(targets + first + pair, pair < count, other=0)
+        features = load_rows(x, source, pair < count, inner, layer.inputs)
+        grads = load_rows(out_grad, target, pair < count, channel, layer.outputs)
         sums = tl.dot(features.T, grads, sums, input_precision="tf32x3")
-    at = (split.to(tl.int64) * in_channels + inner)[:, None] * out_channels + channel[None, :]
-    tl.store(partials + at, sums, (inner < in_channels)[:, None] & (channel < out_channels)[None, :])
+    at = (split.to(tl.int64) * layer.inputs + inner)[:, None] * layer.outputs + channel[None, :]
+    tl.store(partials + at, sums, (inner < layer.inputs)[:, None] & (channel < layer.outputs)[None, :])
 
 
 @triton.jit
@@ -81,9 +71,6 @@ def sum_splits(
     sums = tl.zeros((SPLITS, BLOCK), tl.float32)
     for start in range(first, stop, SPLITS):
         split = (start + tl.arange(0, SPLITS))[:, None]
-        sums += tl.load(
-            partials + split.to(tl.int64) * size + element[None, :],
-            (split < stop) & (element < size)[None, :],
-            other=0.0,
-        )
+        exists = (split < stop) & (element < size)[None, :]
+        sums += tl.load(partials + split.to(tl.int64) * size + element[None, :], exists, other=0.0)
     tl.store(weight_grad + tap.to(tl.int64) * size + element, tl.sum(sums, 0), element < size)
