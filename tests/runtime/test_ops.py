@@ -7,7 +7,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ninjaless
-from ninjaless.attention import neighborhood_attention
+from ninjaless.attention import neighborhood_attention, sliding_tile_attention
+from ninjaless.attention.functional import NEIGHBORHOOD
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.runtime.ops import Op, _layouts
 
@@ -74,7 +75,42 @@ def test_what_is_prepared_keeps_no_tensor_alive(device):
 def test_the_dispatcher_is_skipped_only_when_nothing_watches():
     x = torch.randn(1, 9, 1, 4)
     assert _layouts([x, None, torch.nn.Parameter(x)], True)
-    for watched in (x.to("meta"), torch.complex(x, x).conj().imag):
+    for watched in (x.to("meta"), x.to("meta")[:, 1:], torch.complex(x, x).conj().imag):
         assert _layouts([x, watched], True) is None
     neighborhood_attention(x, x, x, 3)
     assert "ninjaless.neighborhood_attention" in make_fx(lambda q: neighborhood_attention(q, q, q, 3))(x).code
+
+
+def test_a_subclass_is_prepared_for_once(monkeypatch):
+    monkeypatch.setattr(NEIGHBORHOOD, "_prepared", {})
+    x = torch.randn(1, 9, 1, 4).as_subclass(type("Tagged", (torch.Tensor,), {}))
+    assert torch.equal(neighborhood_attention(x, x, x, 3), neighborhood_attention(x, x, x, 3))
+    assert len(NEIGHBORHOOD._prepared) == 1
+
+
+def test_a_recorded_backward_pass_prepares_no_kernel(monkeypatch):
+    monkeypatch.setattr(NEIGHBORHOOD._backward, "_prepared", {})
+    x = torch.randn(1, 9, 1, 4, requires_grad=True)
+    assert torch.autograd.grad(neighborhood_attention(x, x, x, 3).sum(), x, create_graph=True)[0].requires_grad
+    assert not NEIGHBORHOOD._backward._prepared
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("text_length", lambda x, n: sliding_tile_attention(x, x, x, (1, 1, 1), canvas=(1, 1, 2), text_length=n)),
+        ("window", lambda x, n: sliding_tile_attention(x, x, x, (1, 1, n), canvas=(1, 1, 2))),
+        ("kernel_size", lambda x, _: neighborhood_attention(x, x, x, x.shape[1] // 2)),
+    ],
+)
+def test_a_trace_freezes_no_size(name, call):
+    with pytest.raises(ValueError, match=f"{name} is .* would freeze"):
+        torch.jit.trace(call, (torch.randn(1, 6, 6, 4), torch.tensor(1)))
+
+
+def test_an_empty_batch_leaves_no_input_unused():
+    x, shared = torch.randn(0, 8, 2, 4), torch.randn(1, 3, 2, 4, requires_grad=True)
+    extra = shared.expand(0, -1, -1, -1)
+    neighborhood_attention(x, x, x, 3, additional_keys=extra, additional_values=extra).sum().backward()
+    assert torch.equal(shared.grad, torch.zeros_like(shared))

@@ -14,10 +14,12 @@ from torch import Tensor
 from ninjaless.runtime.ops import FLOATS, is_distributed
 
 
-def plain(value: Any) -> Any:
+def plain(name: str, value: Any) -> Any:
     """NumPy's and torch's numbers and arrays as Python's. Reading a tensor on a GPU waits for it."""
     if isinstance(value, (list, tuple)):
-        return tuple([plain(each) for each in value])
+        return tuple([plain(name, each) for each in value])
+    if isinstance(value, Tensor) and torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise ValueError(f"{name} is {value!r}, which torch.jit.trace would freeze; give an int, or use torch.compile")
     return value.tolist() if isinstance(value, (Tensor, np.ndarray, np.generic)) else value
 
 
@@ -25,7 +27,7 @@ def counts(name: str, value: object, rank: int) -> tuple[int, ...]:
     """A positive int for each of `rank` axes, from one or from a sequence."""
     if type(value) is int and value > 0:
         return (value,) * rank
-    values = _per_axis(value, rank)
+    values = _per_axis(name, value, rank)
     if len(values) != rank or not all(
         isinstance(v, Integral) and not isinstance(v, bool) and int(v) > 0 for v in values
     ):
@@ -34,14 +36,14 @@ def counts(name: str, value: object, rank: int) -> tuple[int, ...]:
 
 
 def flags(name: str, value: object, rank: int) -> tuple[bool, ...]:
-    values = _per_axis(value, rank)
+    values = _per_axis(name, value, rank)
     if len(values) != rank or not all(isinstance(v, bool) for v in values):
         raise ValueError(f"{name} is {value!r}; give a bool, or {rank} of them: one per token axis")
     return tuple(values)
 
 
-def _per_axis(value: object, rank: int) -> list[Any]:
-    value = plain(value)
+def _per_axis(name: str, value: object, rank: int) -> list[Any]:
+    value = plain(name, value)
     return list(value) if isinstance(value, Sequence) else [value] * rank
 
 

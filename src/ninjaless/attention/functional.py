@@ -61,7 +61,7 @@ def neighborhood_attention(  # type: ignore[misc]
     """
     q, k, v, additional_keys, additional_values = autocast(q, k, v, additional_keys, additional_values)
     inputs = Inputs(q, k, v, bias, additional_keys, additional_values)
-    if isinstance(additional_keys, Tensor) and not additional_keys.numel():  # TMA takes no empty tensor
+    if isinstance(additional_keys, Tensor) and additional_keys.shape[1:2] == (0,):  # TMA takes no empty tensor
         _checked_window(inputs, scale, kernel_size, stride, dilation, is_causal)
         inputs = Inputs(q, k, v, bias, None, None)
     out, lse = NEIGHBORHOOD(inputs, (scale, kernel_size, stride, dilation, is_causal), _checked_window)
@@ -94,9 +94,8 @@ def sliding_tile_attention(
         A contiguous [batch, heads, tokens, v's dim]. Rows after the video attend to all of the video and the text.
     """
     q, k, v = autocast(q, k, v)
-    return SLIDING_TILE(Inputs(q, k, v, None, None, None), (scale, window, canvas, tile, text_length), _checked_tiles)[
-        0
-    ]
+    inputs = Inputs(q, k, v, None, None, None)
+    return SLIDING_TILE(inputs, (scale, window, canvas, tile, text_length), _checked_tiles)[0]
 
 
 class Window(NamedTuple):
@@ -162,7 +161,7 @@ def _checked_tiles(
     checks.query_key_value(q, k, v, heads_axis=1)
     canvas, tile = checks.counts("canvas", canvas, 3), checks.counts("tile", tile, 3)
     checks.canvas_fits("q", q.shape[2], canvas)
-    text, room = checks.plain(text_length), q.shape[2] - math.prod(canvas)
+    text, room = checks.plain("text_length", text_length), q.shape[2] - math.prod(canvas)
     if not (isinstance(text, (int, torch.SymInt)) and 0 <= text <= room):
         raise ValueError(
             f"text_length is {text_length!r} but q has {room} tokens after the {math.prod(canvas)} of canvas "
@@ -175,7 +174,7 @@ def _checked_tiles(
 
 def windows_per_head(window: object, heads: int) -> list[tuple[int, ...]]:
     """One triple per head, or a single one if all heads share it."""
-    window = checks.plain(window)
+    window = checks.plain("window", window)
     if not isinstance(window, Sequence) or not window or not isinstance(window[0], Sequence):
         return [checks.counts("window", window, 3)]
     if len(window) != heads:

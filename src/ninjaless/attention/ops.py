@@ -141,6 +141,8 @@ class Attention(Op[Any, Any, Results]):
         def on_shard(heads: slice, *shards: Tensor | None) -> Results:
             return self(self.tensors(*shards), settings.of_heads(heads))
 
+        if len(inputs) > len(INPUTS):
+            raise NotImplementedError(f"{self.registered} takes no DTensors; call it on each one's to_local()")
         axis = 1 if self._heads_first else inputs.query.dim() - 2
         out, lse = on_shards(on_shard, inputs, head_axes=(axis, axis, axis, 0, 2, 2))
         return out, lse

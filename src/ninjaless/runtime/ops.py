@@ -102,14 +102,11 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     def __call__(self, tensors: Tensors, options: Any, check: Callable[..., Settings] | None = None) -> Result:
         """`options` are the settings, or else what a user passed, of which `check(tensors, *options)` makes them."""
         given = tensors[: self.checked_tensors]
-        if _is_watched() or (layouts := _layouts(given, self.sizes_repeat)) is None:
+        layouts = None if _is_watched() else _layouts(given, self.sizes_repeat)
+        if layouts is None or ((is_recorded := _is_recorded(given)) and not self.has_gradients):
             return self._dispatch(tensors, check(tensors, *options) if check else options)
         run, settings = self._find(layouts, tensors, options, check)
-        if not _is_recorded(given):
-            return run(tensors)
-        if not self.has_gradients:
-            return self.in_pytorch(tensors, settings)
-        return self._with_autograd(*given, (run, tensors, settings))
+        return self._with_autograd(*given, (run, tensors, settings)) if is_recorded else run(tensors)
 
     def _dispatch(self, tensors: Tensors, settings: Settings) -> Result:
         if is_distributed(tensors[0]):
@@ -147,7 +144,7 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
 
     def _compute(self, *flat: object) -> object:
         tensors, settings = self._named(flat)
-        layouts = _layouts(tensors[: self.checked_tensors], self.sizes_repeat)
+        layouts = _layouts(tensors[: self.checked_tensors], self.sizes_repeat, dispatched=True)
         result: Any = self._find(layouts, tensors, settings, None)[0](tensors)
         if self.results == 1:
             return result
@@ -212,17 +209,19 @@ def _is_watched() -> bool:
     return False
 
 
-def _layouts(tensors: Sequence[Any], with_sizes: bool) -> list[Hashable] | None:
+def _layouts(tensors: Sequence[Any], with_sizes: bool, dispatched: bool = False) -> list[Hashable] | None:
     """All that a plan may depend on. None unless every tensor is ordinary memory that a kernel can read as it is."""
     layouts: list[Hashable] = []
     try:
         for t in tensors:
             if t is None:
                 layouts.append(None)
-            elif type(t) not in _PLAIN or t.is_neg() or not ((address := t.data_ptr()) or not t.numel()):
-                return None  # meta tensors, and autograd's lazy zeros, have a null address
+            elif not (type(t) in _PLAIN or dispatched) or t.is_meta or t.is_neg():
+                return None
+            elif (address := t.data_ptr()) or not t.numel():
+                layouts.append((t.dtype, t.device, with_sizes and (t.shape, t.stride(), address & 15)))
             else:
-                layouts.append((t.dtype, t.get_device(), with_sizes and (t.shape, t.stride(), address & 15)))
+                return None  # autograd's lazy zeros have a null address
     except RuntimeError:  # a batched gradient has no address, and a nested tensor no strides
         return None
     return layouts

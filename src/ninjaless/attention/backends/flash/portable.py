@@ -137,6 +137,8 @@ def _shared_memory(config: Config, heads: Heads, job: Job) -> int:
     both = heads.dim + heads.value_dim
     elements = config.block_m * (heads.dim if job is Job.FORWARD else both) + config.stages * config.block_n * both
     copies = 2 if heads.itemsize == 4 and config.block_m >= 64 else 1  # for wgmma, float32 operands are split in two
+    if heads.itemsize == 4 and copies == 1 and job is Job.FORWARD:
+        elements += config.block_m * heads.dim  # Triton 3.8 takes up to this much more
     return copies * (elements + config.block_m * config.block_n) * heads.itemsize
 
 
