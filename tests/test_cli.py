@@ -8,8 +8,8 @@ import torch
 from typer.testing import CliRunner
 
 import ninjaless
-from ninjaless.bench import demo
 from ninjaless.cli import app
+from ninjaless.demo import ops as demo
 from tests.processes import environment
 
 
