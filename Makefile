@@ -17,10 +17,10 @@ test: $(VENV)/installed-dev
 	$(MAKE) -j3 lint test-interpreted test-cpu
 
 test-cpu: $(VENV)/installed-dev
-	TRITON_DISABLE_LINE_INFO=1 $(PYTEST) $(POOL) -m "not gpu and not interpreted"
+	OMP_NUM_THREADS=1 TRITON_DISABLE_LINE_INFO=1 $(PYTEST) $(POOL) -m "not gpu and not interpreted"
 
 test-interpreted: $(VENV)/installed-dev
-	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 
 test-gpu: $(VENV)/installed-dev
 	$(PYTEST) $(POOL) -m "gpu and not whole_gpu"

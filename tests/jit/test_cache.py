@@ -10,7 +10,7 @@ from ninjaless import jit
 from ninjaless.jit import caching, slang_compiler
 from ninjaless.runtime import cache
 from ninjaless.runtime.nvidia import nvrtc
-from tests.processes import output_of, start_python
+from tests.processes import run_python, start_python
 
 LANGUAGES = {
     "cuda": (
@@ -28,6 +28,10 @@ LANGUAGES = {
 }
 
 
+def first_format(language, main, **options):
+    return getattr(jit, language)(main, **options).k.parameters[0][1].format
+
+
 class Project:
     """A kernel whose first parameter's type comes from another file."""
 
@@ -43,9 +47,9 @@ class Project:
             (self.folder / name).write_text(content, encoding, newline=newline)
 
     def loaded(self, **options):
-        return getattr(jit, self.language)(self.main, **options).k.parameters[0][1].format
+        return first_format(self.language, self.main, **options)
 
-    def start(self, preamble=""):
+    def start(self, preamble):
         load = f"jit.{self.language}({str(self.main)!r})"
         return start_python(f"from ninjaless import jit\n{preamble}\nprint({load}.k.parameters[0][1].format)", PATH="")
 
@@ -137,7 +141,15 @@ def test_truncated_entries_are_rebuilt(project):
 
 
 def test_eight_processes_at_once(project):
-    assert [output_of(process) for process in [project.start() for _ in range(8)]] == ["f"] * 8
+    code = f"""
+        import multiprocessing
+        from pathlib import Path
+        from tests.jit.test_cache import first_format
+
+        with multiprocessing.Pool(8) as pool:
+            print(*pool.starmap(first_format, [({project.language!r}, Path({str(project.main)!r}))] * 8, chunksize=1))
+    """
+    assert run_python(code, PATH="").split() == ["f"] * 8
 
 
 def test_a_killed_compile_holds_up_nothing(project):

@@ -1,4 +1,5 @@
 import ctypes
+import struct
 import threading
 
 import pytest
@@ -14,7 +15,7 @@ from ninjaless.runtime.device import KNOWN_GPUS
 from ninjaless.runtime.nvidia import triton_compiler
 from ninjaless.runtime.nvidia.binding import Packed
 from ninjaless.runtime.nvidia.cubin import parameter_sizes
-from ninjaless.runtime.nvidia.launcher import _Frame, check_layout
+from ninjaless.runtime.nvidia.launcher import _CONFIG, _Frame, _launcher_of, check_layout
 from ninjaless.runtime.plans import Planned
 from tests.compiling import planned_launches
 from tests.processes import run_python
@@ -88,6 +89,28 @@ def test_varying_parameters_adjoin_after_the_config():
     frame.buffer[56:62] = b"xy1234"
     contents = [ctypes.string_at(address, size) for address, size in zip(frame.table, [3, 2, 1, 4], strict=True)]
     assert contents == [b"abc", b"xy", b"d", b"1234"]
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_a_launch_hands_the_driver_its_shape_stream_and_values(count, monkeypatch):
+    seen = []
+
+    def launch_kernel(config, function, arguments, extra):
+        table = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))
+        seen.append((ctypes.string_at(config, 40), [ctypes.c_int.from_address(at).value for at in table[:count]]))
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    launch = _launcher_of(count)(
+        index=0,
+        function=None,
+        launch_kernel=launch_kernel,
+        current_stream=lambda _: 7,
+        attributes=b"",
+        pack=struct.Struct(f"<{_CONFIG}{count}i").pack_into,
+        new_frame=lambda: _Frame(["i"] * count),
+    )
+    launch(b"s" * 28, *range(5, 5 + count))
+    assert seen == [(b"s" * 28 + struct.pack("<4xQ", 7), list(range(5, 5 + count)))]
 
 
 def test_compiles_with_no_tools_and_only_once(tmp_path):

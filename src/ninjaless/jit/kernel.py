@@ -37,7 +37,7 @@ class Kernel(Launchable):
         self.leaves: Sequence[tuple[str, Leaf]] = [leaf for name, kind in parameters for leaf in kind.leaves(name)]
         self._launchers: dict[int, Launch] = {}
         self._shapes: dict[object, Launch] = {}
-        self._quick = _quick_launch(parameters, self._launchers, self._launch_slowly)
+        self._launch_for = _quick_launch(parameters, self._launchers, self._launch_slowly)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(name for name, _ in self.parameters)})>"
@@ -46,7 +46,7 @@ class Kernel(Launchable):
         try:
             return self._shapes[shape]
         except (KeyError, TypeError):
-            launch = functools.partial(self._quick, checked_shape(*self._parts_of(shape)).packed())
+            launch = self._launch_for(checked_shape(*self._parts_of(shape)).packed())
         if len(self._shapes) >= _MOST_SHAPES:
             self._shapes.clear()
         if _is_constant(shape):
@@ -122,9 +122,12 @@ def _is_constant(shape: object) -> bool:
     return all(map(_is_constant, shape)) if isinstance(shape, tuple) else isinstance(shape, Integral)
 
 
-def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, Launch], slowly: Launch) -> Launch:
-    """For plain pointers and numbers, the checks as straight-line code: a loop would cost a fifth of the launch.
+def _quick_launch(
+    parameters: Sequence[tuple[str, Kind]], launchers: dict[int, Launch], slowly: Launch
+) -> Callable[[bytes], Launch]:
+    """From a packed shape to its launch.
 
+    For plain pointers and numbers, the checks are straight-line code: a loop would cost a fifth of the launch.
     Whatever is not plainly right goes the slow way, which converts it or says what is wrong.
     """
     tests, values, devices = [], [], []
@@ -142,19 +145,22 @@ def _quick_launch(parameters: Sequence[tuple[str, Kind]], launchers: dict[int, L
             tests.append(f"type(a{slot}) in type{slot}")
             values.append(f"a{slot}")
         else:
-            return slowly
-    if not devices:
-        return slowly
+            break
+    if not devices or len(values) < len(parameters):
+        return lambda shape: functools.partial(slowly, shape)
     tests.append(" == ".join([f"(index := {devices[0]})", *devices[1:]]) + " >= 0")
     source = f"""
-def launch(shape, /, *arguments, **named):
-    try:
-        {"".join(f"a{slot}, " for slot in range(len(parameters)))}= arguments
-        if not named and {" and ".join(tests)}:
-            return launchers[index](shape, {", ".join(values)})
-    except Exception:  # nothing was launched
-        pass
-    slowly(shape, *arguments, **named)
+def launch_for(shape):
+    def launch(*arguments, **named):
+        try:
+            {"".join(f"a{slot}, " for slot in range(len(parameters)))}= arguments
+            if not named and {" and ".join(tests)}:
+                return launchers[index](shape, {", ".join(values)})
+        except Exception:  # nothing was launched
+            pass
+        slowly(shape, *arguments, **named)
+
+    return launch
 """
     exec(source, scope)
-    return scope["launch"]
+    return scope["launch_for"]

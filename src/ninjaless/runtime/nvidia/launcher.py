@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -53,24 +55,42 @@ def launcher(
     Given the `ptx` of an image for an older GPU, the driver assembles that for this one.
     """
     check_layout(image, symbol, parameters)
-    function = ctypes.c_void_p.from_param(int(driver.load(ptx or image, symbol, index)))
-    pack = struct.Struct("<" + _CONFIG + "".join(p for p in parameters if isinstance(p, str))).pack_into
-    # ctypes converts four arguments in less time than cuda-bindings does cuLaunchKernel's eleven.
-    launch_kernel = driver.library().cuLaunchKernelEx
-    current_stream = internals.stream_getter(index)
-    attributes = driver.early_start() if starts_early else b""
-    is_only_device = torch.cuda.device_count() == 1
-    idle_frames: list[_Frame] = []  # as many as threads have launched at once
+    layout = struct.Struct("<" + _CONFIG + "".join(p for p in parameters if isinstance(p, str)))
+    _, _, _, *values = layout.unpack(bytes(layout.size))
+    return _launcher_of(len(values))(
+        index=index,
+        function=ctypes.c_void_p.from_param(int(driver.load(ptx or image, symbol, index))),
+        # ctypes converts four arguments in less time than cuda-bindings does cuLaunchKernel's eleven.
+        launch_kernel=driver.library().cuLaunchKernelEx,
+        current_stream=internals.stream_getter(index),
+        attributes=driver.early_start() if starts_early else b"",
+        pack=layout.pack_into,
+        new_frame=functools.partial(_Frame, parameters),
+    )
 
-    def launch(shape: bytes, *values: object) -> None:
+
+@functools.cache
+def _launcher_of(count: int) -> Callable[..., Callable[..., None]]:
+    """Written out for so many values: passing them on as `*values` would cost 4% of a launch."""
+    values = ", ".join(f"value{place}" for place in range(count))
+    source = f"""
+def launcher(index, function, launch_kernel, current_stream, attributes, pack, new_frame):
+    is_only_device = torch.cuda.device_count() == 1
+    idle_frames = []  # as many as threads have launched at once
+
+    def launch(shape, {values}):
         try:
             frame = idle_frames.pop()
         except IndexError:
-            frame = _Frame(parameters)
-        pack(frame.buffer, 0, shape, current_stream(index), attributes, *values)
+            frame = new_frame()
+        pack(frame.buffer, 0, shape, current_stream(index), attributes, {values})
         if not is_only_device or launch_kernel(frame.config, function, frame.arguments, None):
             with driver.current(index):  # the thread may have another device's context, or none yet
                 driver.check((launch_kernel(frame.config, function, frame.arguments, None),))
         idle_frames.append(frame)
 
     return launch
+"""
+    scope: dict[str, Any] = {"torch": torch, "driver": driver}
+    exec(source, scope)
+    return scope["launcher"]

@@ -36,7 +36,8 @@ class Portable:
         out = x.new_empty((table.outputs, out_channels))
         if bias is not None:
             bias = (bias if bias.itemsize < 8 else bias.float()).contiguous()
-        tensors = x.contiguous(), weight.to(x.dtype).contiguous(), bias, out, table.order, table.neighbors
+        weight = weight if weight.dtype is x.dtype else weight.to(x.dtype)  # `to` takes a microsecond to do nothing
+        tensors = x.contiguous(), weight.contiguous(), bias, out, table.order, table.neighbors
         programs = ceil_div(rows, config.block_m) * ceil_div(out_channels, config.block_n)
         layer = *channels, taps, config
         if table.onto is None:
