@@ -61,6 +61,14 @@ def test_large_windows_on_the_portable_kernels(dim, dilation):
     Problem("neighborhood_attention", dict(zip("qkv", randn(3, 1, 37, 50, 2, dim), strict=True)), settings).check()
 
 
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (64, 128), (128, 128)])
+@pytest.mark.parametrize("stride", [1, 8])
+def test_large_windows_in_float32(dim, value_dim, stride):
+    (q, k), v = randn(2, 1, 40, 56, 2, dim, dtype=torch.float32), torch.randn(1, 40, 56, 2, value_dim, device="cuda")
+    settings = WINDOW | {"kernel_size": (24, 32), "stride": (stride, stride)}
+    Problem("neighborhood_attention", {"q": q, "k": k, "v": v}, settings).check()
+
+
 @pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, 3), (torch.float32, 7), (torch.bfloat16, 1)])
 def test_values_wider_than_one_launch(dtype, seed):
     problem = FUSED[0](seed, dtype, "cuda", tokens=500, dims=(32,))

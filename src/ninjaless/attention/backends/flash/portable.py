@@ -73,6 +73,22 @@ _FLOAT32: dict[Job, dict[int, Choices]] = {
         512: {Config(16, 32, 4, 2): 1},
     },
 }
+# Large windows repay longer steps, by head dim and value dim. At wider dims these spill, and take 20 times as long.
+_FLOAT32_LARGE_WINDOWS: dict[tuple[int, int], dict[Job, Choices]] = {
+    (64, 64): {
+        Job.FORWARD: {Config(32, 32, 2, 2): 1},
+        Job.QUERY_GRADIENT: {Config(32, 64, 4, 2): 1, Config(32, 32, 2, 2): 1.09},
+        Job.KEY_GRADIENTS: {Config(32, 64, 4, 2): 1, Config(32, 16, 2, 2): 1.4},
+    },
+    (64, 128): {
+        Job.FORWARD: {Config(32, 64, 4, 2): 1, Config(32, 16, 2, 2): 1.04},
+        Job.QUERY_GRADIENT: {Config(32, 64, 4, 2): 1, Config(32, 32, 4, 2): 1.17},
+    },
+    (128, 128): {
+        Job.QUERY_GRADIENT: {Config(32, 64, 8, 2): 1, Config(16, 32, 4, 2): 1.19},
+        Job.KEY_GRADIENTS: {Config(32, 64, 8, 2): 1, Config(16, 32, 4, 2): 1.17},
+    },
+}
 _SMALLEST = Config(16, 16, 2, 1)
 
 
@@ -99,6 +115,8 @@ class Portable:
         choices: Choices
         if heads.itemsize == 4 and job in _FLOAT32:
             choices = next(each for most, each in _FLOAT32[job].items() if heads.dim + heads.value_dim <= most)
+            if is_tuned and not is_small:
+                choices = _FLOAT32_LARGE_WINDOWS.get((heads.dim, heads.value_dim), {}).get(job, choices)
         elif heads.itemsize == 4 or widest > 128:
             choices = (
                 {Config(64, 32, 4, 2): 1, Config(32, 32, 2, 2): 1.2}
