@@ -12,7 +12,8 @@ from tests.processes import run_python
 
 def on_two_ranks(module, function, folder):
     store = (folder / "rendezvous").as_uri()
-    run_python(f"from tests.ranks import _start; import {module} as m; _start(m.{function}, {store!r})")
+    code = f"from tests.ranks import _start; import {module} as m; _start(m.{function}, {store!r})"
+    assert run_python(code).count("done") == 2
 
 
 def _start(function, store):
@@ -31,4 +32,5 @@ def _rank(function, rank, store):
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), world_size=2, rank=rank)
     function(rank)
     dist.barrier()
+    print("done", flush=True)
     os._exit(0)  # a gloo thread that frees a tensor while Python shuts down aborts the process

@@ -49,10 +49,6 @@ class Project:
     def loaded(self, **options):
         return first_format(self.language, self.main, **options)
 
-    def start(self, preamble):
-        load = f"jit.{self.language}({str(self.main)!r})"
-        return start_python(f"from ninjaless import jit\n{preamble}\nprint({load}.k.parameters[0][1].format)", PATH="")
-
 
 @pytest.fixture(params=LANGUAGES)
 def project(request, tmp_path, monkeypatch):
@@ -153,10 +149,16 @@ def test_eight_processes_at_once(project):
 
 
 def test_a_killed_compile_holds_up_nothing(project):
-    stall = "import time, ninjaless.runtime.nvidia.nvrtc as n\n"
-    stall += "n.compile_source = lambda *_: print(flush=True) or time.sleep(99)"
-    with project.start(stall) as process:
-        process.stdout.readline()
+    code = f"""
+        import time
+        from ninjaless import jit
+        from ninjaless.runtime.nvidia import nvrtc
+
+        nvrtc.compile_source = lambda *_: print("compiling", flush=True) or time.sleep(99)
+        jit.{project.language}({str(project.main)!r}).k
+    """
+    with start_python(code, PATH="") as process:
+        assert process.stdout.readline() == "compiling\n"
         process.kill()
     assert project.loaded() == "f"
 
