@@ -82,7 +82,7 @@ ALIGNED = ["contiguous", "transposed", "packed"]
 ANY_LAYOUT = [*ALIGNED, *ALIGNED, "misaligned", "channels apart"]
 
 
-def _heads(rng, dims, for_hopper):
+def random_heads(rng, dims, for_hopper):
     key_heads = rng.randint(1, 2)
     dim = rng.choice([64, 128] if for_hopper else dims)
     return (
@@ -93,7 +93,7 @@ def _heads(rng, dims, for_hopper):
     )
 
 
-def _scale(rng, for_hopper):
+def random_scale(rng, for_hopper):
     return rng.choice([None, None, 0.25] + ([] if for_hopper else [None, -0.2]))
 
 
@@ -109,7 +109,7 @@ def neighborhood_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16,
     rank = seed % 3 + 1
     axes = [random_axis(rng, round(tokens ** (1 / rank)), not for_hopper) for _ in range(rank)]
     lengths, kernel, stride, dilation, causal = zip(*axes, strict=True)
-    heads, key_heads, dim, value_dim = _heads(rng, dims, for_hopper)
+    heads, key_heads, dim, value_dim = random_heads(rng, dims, for_hopper)
     batch = rng.randint(1, 2)
     shapes = {
         "q": (batch, *lengths, heads, dim),
@@ -129,7 +129,7 @@ def neighborhood_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16,
             rng, (heads, *(2 * k - 1 for k in kernel)), dtype, device, ["contiguous", "misaligned"]
         )
     settings = {"kernel_size": kernel, "stride": stride, "dilation": dilation, "is_causal": causal}
-    return Problem("neighborhood_attention", tensors, settings | {"scale": _scale(rng, for_hopper)})
+    return Problem("neighborhood_attention", tensors, settings | {"scale": random_scale(rng, for_hopper)})
 
 
 def small_window_problem(seed, dtype, device="cpu", longest=40, dims=(16, 32, 32, 48, 64, 64)):
@@ -142,7 +142,7 @@ def small_window_problem(seed, dtype, device="cpu", longest=40, dims=(16, 32, 32
         k * d + rng.choice([0, 1, rng.randint(2, longest)] + [rng.randint(2, longest)] * 2)
         for k, d in zip(kernel, dilation, strict=True)
     ]
-    (heads, key_heads, _, _), batch = _heads(rng, [dim], False), rng.randint(1, 2)
+    (heads, key_heads, _, _), batch = random_heads(rng, [dim], False), rng.randint(1, 2)
     counts = {"q": heads, "k": key_heads, "v": key_heads}
     tensors = {
         name: random_tensor(rng, (batch, *lengths, n, dim), dtype, device, ALIGNED) for name, n in counts.items()
@@ -150,7 +150,7 @@ def small_window_problem(seed, dtype, device="cpu", longest=40, dims=(16, 32, 32
     if rng.random() < 0.4:
         tensors["bias"] = random_tensor(rng, (heads, *(2 * k - 1 for k in kernel)), dtype, device, ["contiguous"])
     settings = {"kernel_size": kernel, "stride": (1, 1), "dilation": dilation, "is_causal": (False, False)}
-    return Problem("neighborhood_attention", tensors, settings | {"scale": _scale(rng, False)})
+    return Problem("neighborhood_attention", tensors, settings | {"scale": random_scale(rng, False)})
 
 
 def sliding_tile_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16, 24), for_hopper=False):
@@ -158,7 +158,7 @@ def sliding_tile_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16,
     longest = round(tokens ** (1 / 3))
     canvas = tuple(rng.randint(longest // 2, longest + 1) for _ in range(3))
     tile = tuple(rng.randint(max(2, longest // 5), longest * 2 // 3 + 1) for _ in range(3))
-    heads, key_heads, dim, value_dim = _heads(rng, dims, for_hopper)
+    heads, key_heads, dim, value_dim = random_heads(rng, dims, for_hopper)
     windows = [tuple(rng.choice([1, 1, 2, 3, 5]) for _ in range(3)) for _ in range(heads)]
     after_video = rng.choice([0, rng.randint(1, max(2, tokens // 6))])
     batch, length = rng.randint(1, 2), math.prod(canvas) + after_video
@@ -174,7 +174,7 @@ def sliding_tile_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16,
         "canvas": canvas,
         "tile": tile,
         "text_length": rng.choice([after_video, rng.randint(0, after_video)]),
-        "scale": _scale(rng, for_hopper),
+        "scale": random_scale(rng, for_hopper),
     }
     return Problem("sliding_tile_attention", tensors, settings)
 

@@ -6,8 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from ninjaless.attention.backends import Scoring
 from ninjaless.attention.kernels.rows import line, mask_past_edge
-from ninjaless.attention.patterns import WalkPlan
+from ninjaless.attention.patterns import Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Chunk
 from ninjaless.runtime.arguments import Constant
 from ninjaless.runtime.plans import ceil_div
@@ -27,16 +28,23 @@ class Ragged(NamedTuple):
     """Both the op's settings and its pattern."""
 
     scale: float
-    volume, key_count, paths = 1024, None, ("hopper", "triton")
+    volume, key_count, is_ragged, paths = 1024, None, True, ("hopper", "triton")
 
-    def pattern(self, query, key):
+    @property
+    def scoring(self):
+        return Scoring(self.scale)
+
+    def pattern(self, buffers):
         return self
 
     def obstacle(self, path):
         return None
 
-    def by_head(self):
-        return [self]
+    def clear(self, buffers):
+        pass
+
+    def parts(self, buffers):
+        return [Part(self)]
 
     def chunks(self, buffers, budget):
         queries, keys = (torch.arange(each.shape[1], device=budget.device)[None] for each in buffers[:2])

@@ -12,7 +12,7 @@ import torch
 def window(query, length, kernel, stride, dilation, causal):
     """The keys that one query sees along one axis."""
     group = list(range(query % dilation, length, dilation))
-    position = group.index(query)
+    position, kernel = group.index(query), min(kernel, len(group))
     first_sharer = position - position % stride
     if causal:
         leader = min(first_sharer + stride - 1, len(group) - 1)
@@ -85,29 +85,34 @@ class _FlashRoundings(torch.autograd.Function):
     """softmax(scores) @ v and its lse, rounded where FlashAttention rounds: the weights, and the saved output."""
 
     @staticmethod
-    def forward(ctx, scores, v):
+    def forward(ctx, scores, v, gains):
         lse = scores.logsumexp(-1)
         weights = (scores - scores.amax(-1, keepdim=True)).exp()
-        out = (weights.to(v.dtype).float() @ v.float() / weights.sum(-1, keepdim=True)).to(v.dtype)
+        out = ((weights * gains).to(v.dtype).float() @ v.float() / weights.sum(-1, keepdim=True)).to(v.dtype)
         ctx.save_for_backward((scores - lse[..., None]).exp(), v, out)
+        ctx.gains = gains
         return out, lse
 
     @staticmethod
     def backward(ctx, out_grad, lse_grad):
         weights, v, out = ctx.saved_tensors
         delta = (out.float() * out_grad.float()).sum(-1) - lse_grad
-        score_grads = weights * (out_grad.float() @ v.float().mT - delta[..., None])
-        return score_grads, (weights.to(v.dtype).float().mT @ out_grad.float()).to(v.dtype)
+        score_grads = weights * (out_grad.float() @ v.float().mT * ctx.gains - delta[..., None])
+        return score_grads, ((weights * ctx.gains).to(v.dtype).float().mT @ out_grad.float()).to(v.dtype), None
 
 
-def attention(q, k, v, mask, scale=None, bias=0):
+def attention(q, k, v, mask, scale=None, bias=0, softcap=None, gains=1):
     """On [batch, heads, tokens, dim]. Returns the output and the log-sum-exp. Halves round as in FlashAttention."""
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     scores = _precise(q) @ _precise(k).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if q.itemsize == 2:
         scores = _Rounded.apply(scores, torch.float32, q.dtype)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
     scores = (scores + bias).masked_fill(~mask.to(q.device), -torch.inf)
-    return _FlashRoundings.apply(scores, v) if q.itemsize == 2 else (scores.softmax(-1) @ v, scores.logsumexp(-1))
+    if q.itemsize == 2:
+        return _FlashRoundings.apply(scores, v, gains)
+    return scores.softmax(-1) * gains @ v, scores.logsumexp(-1)
 
 
 def fused_attention(q, k, v, mask, scale=None, bias=0):

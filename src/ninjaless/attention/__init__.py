@@ -1,11 +1,15 @@
-"""Local attention for images and video."""
+"""Attention: local, for images and video, and dense."""
 
 from ninjaless.attention import nn
+from ninjaless.attention.dense import dense_attention
 from ninjaless.attention.functional import neighborhood_attention, sliding_tile_attention
+from ninjaless.attention.kv_cache import cached_attention
 from ninjaless.attention.mask_strategy import read_mask_strategy
 from ninjaless.attention.tile_order import from_tile_order, to_tile_order
 
 __all__ = [
+    "cached_attention",
+    "dense_attention",
     "from_tile_order",
     "neighborhood_attention",
     "nn",

@@ -81,12 +81,40 @@ def shaped(name: str, tensor: Tensor, expected: Sequence[int | str], why: str) -
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{', '.join(map(str, expected))}], {why}")
 
 
+def table(
+    name: str,
+    tensor: object,
+    q: Tensor,
+    shape: Sequence[int | str],
+    why: str,
+    dtypes: Sequence[torch.dtype] = (torch.int32, torch.int64),
+) -> None:
+    """A small tensor that kernels look things up in. Its values stay on the device, so they are not checked."""
+    wanted = f"{' or '.join(map(str, dtypes))} on {q.device}"
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} is a {type(tensor).__name__}; give a tensor of {wanted}")
+    if tensor.dtype not in dtypes or tensor.device != q.device:
+        raise ValueError(f"{name} is {tensor.dtype} on {tensor.device}; it must be {wanted}")
+    shaped(name, tensor, shape, why)
+
+
+def no_gradients(what: str, **tensors: object) -> None:
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                raise ValueError(f"{name} requires a gradient, and {what} has none; call it under torch.no_grad()")
+
+
 def query_key_value(q: Tensor, k: Tensor, v: Tensor, heads_axis: int) -> None:
     """Keys may have fewer heads than queries, and values another head dim; all else agrees."""
     key_shape: list[int | str] = [*q.shape]
     key_shape[heads_axis] = "key heads"
     shaped("k", k, key_shape, "to match q")
     shaped("v", v, [*k.shape[:-1], "value dim"], "to match k")
+    heads_and_dims(q, k, v, heads_axis)
+
+
+def heads_and_dims(q: Tensor, k: Tensor, v: Tensor, heads_axis: int) -> None:
     heads, key_heads = q.shape[heads_axis], k.shape[heads_axis]
     if heads == 0 or key_heads == 0 or heads % key_heads:
         raise ValueError(f"q has {heads} heads and k has {key_heads}; q's must be a positive multiple of k's")

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ninjaless.attention import checks
-from ninjaless.attention.ops import Attention, Inputs
+from ninjaless.attention.backends import Scoring
+from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.ops import Attention, Inputs, from_heads_first
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 from ninjaless.attention.tile_order import DEFAULT_TILE
@@ -41,6 +43,8 @@ def neighborhood_attention(  # type: ignore[misc]
     additional_keys: Tensor | None = None,
     additional_values: Tensor | None = None,
     return_lse: bool = False,
+    lengths: Tensor | None = None,
+    additional_lengths: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each token to a window around it. At a border the window moves inward; nothing is padded.
 
@@ -55,16 +59,26 @@ def neighborhood_attention(  # type: ignore[misc]
         bias: [heads, *(2 * kernel_size - 1)], added to the scaled score at key minus query (NATTEN's `rpb`).
         additional_keys, additional_values: [batch, any number, key heads, dim], seen by every query.
         return_lse: also return the log of each softmax's denominator, [batch, *token axes, heads].
+        lengths: integers [batch, token axes], or [batch] for one axis: each sample's own size in a padded batch. It
+            is attended as if it were alone, with the window cut to fit if need be. The padding's output is zero.
+        additional_lengths: integers [batch], how many of each sample's additional keys are not padding.
 
     Returns:
         A contiguous [batch, *token axes, heads, v's dim].
     """
     q, k, v, additional_keys, additional_values = autocast(q, k, v, additional_keys, additional_values)
     inputs = Inputs(q, k, v, bias, additional_keys, additional_values)
+    options = scale, kernel_size, stride, dilation, is_causal
     if isinstance(additional_keys, Tensor) and additional_keys.shape[1:2] == (0,):  # TMA takes no empty tensor
-        _checked_window(inputs, scale, kernel_size, stride, dilation, is_causal)
-        inputs = Inputs(q, k, v, bias, None, None)
-    out, lse = NEIGHBORHOOD(inputs, (scale, kernel_size, stride, dilation, is_causal), _checked_window)
+        _checked_padded_window(_WindowInputs(*inputs, None, additional_lengths), *options)
+        inputs, additional_lengths = Inputs(q, k, v, bias, None, None), None
+    if lengths is None and additional_lengths is None:
+        out, lse = NEIGHBORHOOD(inputs, options, _checked_window)
+    else:
+        if isinstance(lengths, Tensor) and lengths.dim() == 1 and isinstance(q, Tensor) and q.dim() == 4:
+            lengths = lengths[:, None]
+        padded = _WindowInputs(*inputs, lengths, additional_lengths)
+        out, lse = PADDED_NEIGHBORHOOD(padded, options, _checked_padded_window)
     return (out, lse) if return_lse else out
 
 
@@ -76,7 +90,7 @@ def sliding_tile_attention(
     *,
     canvas: Sequence[int],
     tile: Sequence[int] = DEFAULT_TILE,
-    text_length: int = 0,
+    text_length: int | Tensor = 0,
     scale: float | None = None,
 ) -> Tensor:
     """Attend from each tile of a video to a window of tiles around it, and between the video and its text.
@@ -88,14 +102,39 @@ def sliding_tile_attention(
         canvas: the video's (t, h, w) in tokens. The tile need not divide it.
         tile: a tile's (t, h, w) in tokens.
         text_length: how many of the tokens after the video are text. The rest are padding, which no query sees.
+            A tensor of integers [batch] gives each sample its own.
         scale: multiplies q.k; dim ** -0.5 by default.
 
     Returns:
         A contiguous [batch, heads, tokens, v's dim]. Rows after the video attend to all of the video and the text.
     """
     q, k, v = autocast(q, k, v)
+    if isinstance(text_length, Tensor) and text_length.dim():
+        padded = _TileInputs(q, k, v, None, None, None, text_length)
+        return PADDED_SLIDING_TILE(padded, (scale, window, canvas, tile), _checked_padded_tiles)[0]
     inputs = Inputs(q, k, v, None, None, None)
     return SLIDING_TILE(inputs, (scale, window, canvas, tile, text_length), _checked_tiles)[0]
+
+
+class _WindowInputs(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    additional_keys: Tensor | None
+    additional_values: Tensor | None
+    lengths: Tensor | None
+    additional_lengths: Tensor | None
+
+
+class _TileInputs(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    additional_keys: Tensor | None
+    additional_values: Tensor | None
+    text_lengths: Tensor
 
 
 class Window(NamedTuple):
@@ -105,9 +144,13 @@ class Window(NamedTuple):
     dilation: tuple[int, ...]
     is_causal: tuple[int, ...]  # torch.jit.trace takes no list of bools
 
-    def pattern(self, query: Tensor, key: Tensor) -> Neighborhood:
-        per_axis = query.shape[1:-2], self.kernel_size, self.stride, self.dilation, map(bool, self.is_causal)
-        return Neighborhood(tuple(map(Axis, *per_axis)))
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.scale)
+
+    def pattern(self, buffers: Buffers) -> Neighborhood:
+        per_axis = buffers.query.shape[1:-2], self.kernel_size, self.stride, self.dilation, map(bool, self.is_causal)
+        return Neighborhood(tuple(map(Axis, *per_axis)), bool(buffers.pattern_tensors))
 
     def of_heads(self, heads: slice) -> Window:
         return self
@@ -120,16 +163,23 @@ class Tiles(NamedTuple):
     tile: tuple[int, ...]
     text_length: SymInt
 
-    def pattern(self, query: Tensor, key: Tensor) -> SlidingTiles:
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.scale)
+
+    def pattern(self, buffers: Buffers) -> SlidingTiles:
         windows = tuple(zip(self.windows[0::3], self.windows[1::3], self.windows[2::3], strict=True))
-        return SlidingTiles(self.canvas, self.tile, windows, self.text_length)  # type: ignore[arg-type]
+        return SlidingTiles(self.canvas, self.tile, windows, self.text_length, bool(buffers.pattern_tensors))  # type: ignore[arg-type]
 
     def of_heads(self, heads: slice) -> Tiles:
         return self if len(self.windows) == 3 else self._replace(windows=self.windows[3 * heads.start : 3 * heads.stop])
 
 
 NEIGHBORHOOD = Attention("neighborhood_attention", Inputs, Window)
-SLIDING_TILE = Attention("sliding_tile_attention", Inputs, Tiles, heads_first=True)
+SLIDING_TILE = Attention("sliding_tile_attention", Inputs, Tiles, from_heads_first)
+# A schema cannot gain tensors, so calls with lengths have ops of their own.
+PADDED_NEIGHBORHOOD = Attention("padded_neighborhood_attention", _WindowInputs, Window)
+PADDED_SLIDING_TILE = Attention("padded_sliding_tile_attention", _TileInputs, Tiles, from_heads_first)
 
 
 def _checked_window(
@@ -150,6 +200,23 @@ def _checked_window(
         _check_additional(k, v, additional_keys, additional_values)
     causal = checks.flags("is_causal", is_causal, rank)
     return Window(checks.scale_or_default(scale, q.shape[-1]), kernel, stride, dilation, causal)
+
+
+def _checked_padded_window(inputs: _WindowInputs, *options: object) -> Window:
+    window, q = _checked_window(Inputs(*inputs[:6]), *options), inputs.query
+    if inputs.lengths is not None:
+        checks.table("lengths", inputs.lengths, q, [q.shape[0], q.dim() - 3], "with each sample's on each token axis")
+    if inputs.additional_lengths is not None:
+        checks.table("additional_lengths", inputs.additional_lengths, q, [q.shape[0]], "with one for each sample")
+        if inputs.additional_keys is None:
+            raise ValueError("additional_lengths is given and additional_keys is None; give both, or neither")
+    return window
+
+
+def _checked_padded_tiles(inputs: _TileInputs, scale: object, window: object, canvas: object, tile: object) -> Tiles:
+    tiles, q = _checked_tiles(Inputs(*inputs[:6]), scale, window, canvas, tile, 0), inputs.query
+    checks.table("text_length", inputs.text_lengths, q, [q.shape[0]], "with one for each sample; or give an int")
+    return tiles._replace(text_length=q.shape[2] - math.prod(tiles.canvas))
 
 
 def _checked_tiles(

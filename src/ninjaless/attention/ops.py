@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ninjaless.attention.backends import Backend, Problem, TrainingBackend, pytorch
+from ninjaless.attention.backends import Backend, Problem, Scoring, TrainingBackend, pytorch
 from ninjaless.attention.backends.flash.hopper import HOPPER
 from ninjaless.attention.backends.flash.portable import PORTABLE
 from ninjaless.attention.backends.pytorch import PYTORCH
@@ -42,10 +42,10 @@ class Settings(Protocol):
     """A NamedTuple, from which the rest of the op's schema follows."""
 
     @property
-    def scale(self) -> float: ...
+    def scoring(self) -> Scoring: ...
 
-    def pattern(self, query: Tensor, key: Tensor) -> Pattern:
-        """The tensors have heads last."""
+    def pattern(self, buffers: Buffers) -> Pattern:
+        """The buffers have heads last."""
 
     def of_heads(self, heads: slice) -> Settings:
         """The settings of the rank that holds these heads."""
@@ -55,14 +55,14 @@ def _as_they_are(buffers: Buffers) -> Buffers:
     return buffers
 
 
-def _heads_and_tokens_swapped(buffers: Buffers) -> Buffers:
+def from_heads_first(buffers: Buffers) -> Buffers:
     pairs = zip(Buffers._fields, buffers, strict=True)
     return Buffers(*[t.transpose(1, 2) if t is not None and name in _HAVE_HEADS_SECOND else t for name, t in pairs])
 
 
 def _posed(buffers: Buffers, settings: Settings, heads_last: Callable[[Buffers], Buffers]) -> tuple[Problem, Buffers]:
     buffers = heads_last(buffers)
-    return Problem(settings.pattern(buffers.query, buffers.key), settings.scale, heads_last), buffers
+    return Problem(settings.pattern(buffers), settings.scoring, heads_last), buffers
 
 
 def _backend_for(problem: Problem, sample: Buffers, backends: Sequence[Chosen]) -> Chosen:
@@ -73,13 +73,13 @@ def _backend_for(problem: Problem, sample: Buffers, backends: Sequence[Chosen]) 
 
 
 def _in_pytorch(compute: Callable[..., dict[str, Tensor]], problem: Problem, buffers: Buffers) -> Buffers:
-    """The results, contiguous in the op's own layout."""
-    results = Buffers(None, None, None, **compute(problem.pattern, buffers, problem.scale))
+    """The results in the op's own layout, but for any batch axis that `heads_last` added."""
+    results = Buffers(None, None, None, **compute(problem.pattern, buffers, problem.scoring))
     return problem.heads_last(results)
 
 
-def _fresh(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _fresh(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor.reshape(shape).clone(memory_format=torch.contiguous_format)
 
 
 def _flops(problem: Problem, buffers: Buffers, key_products: int, value_products: int) -> int:
@@ -90,13 +90,15 @@ def _flops(problem: Problem, buffers: Buffers, key_products: int, value_products
 
 
 class Attention(Op[Any, Any, Results]):
-    """One pattern's op. Its tensors are [batch, *tokens, heads, dim], or else [batch, heads, tokens, dim]."""
+    """One pattern's op. `heads_last` views its tensors as [batch, *tokens, heads, dim]."""
 
     results, has_gradients, saves_results = 2, True, True
 
-    def __init__(self, name: str, inputs: type, settings: type[Settings], *, heads_first: bool = False) -> None:
+    def __init__(
+        self, name: str, inputs: type, settings: type[Settings], heads_last: Callable[[Buffers], Buffers] = _as_they_are
+    ) -> None:
         super().__init__(name, inputs, settings)
-        self._heads_first, self._heads_last = heads_first, _heads_and_tokens_swapped if heads_first else _as_they_are
+        self._heads_last = heads_last
         self._backward = _Backward(f"{name}_backward", inputs, settings, self._heads_last)
 
     def _posed(self, inputs: Inputs, settings: Settings, *results: Tensor) -> tuple[Problem, Buffers]:
@@ -108,7 +110,8 @@ class Attention(Op[Any, Any, Results]):
 
     def in_pytorch(self, inputs: Inputs, settings: Settings) -> Results:
         results = _in_pytorch(pytorch.forward, *self._posed(inputs, settings))
-        return _fresh(results.out), _fresh(results.lse)
+        rows = inputs.query.shape[:-1]
+        return _fresh(results.out, (*rows, inputs.value.shape[-1])), _fresh(results.lse, rows)
 
     def prepare(self, inputs: Inputs, settings: Settings) -> Callable[[Inputs], Results]:
         out, lse = self.allocate(inputs, settings, "meta")
@@ -139,12 +142,14 @@ class Attention(Op[Any, Any, Results]):
         from ninjaless.attention.sharding import on_shards
 
         def on_shard(heads: slice, *shards: Tensor | None) -> Results:
-            return self(self.tensors(*shards), settings.of_heads(heads))
+            return self(self.tensors(*shards, *inputs[len(INPUTS) :]), settings.of_heads(heads))
 
-        if len(inputs) > len(INPUTS):
-            raise NotImplementedError(f"{self.registered} takes no DTensors; call it on each one's to_local()")
-        axis = 1 if self._heads_first else inputs.query.dim() - 2
-        out, lse = on_shards(on_shard, inputs, head_axes=(axis, axis, axis, 0, 2, 2))
+        if any(each is not None for each in inputs[len(INPUTS) :]):
+            raise NotImplementedError(
+                "DTensors do not go with lengths, offsets, slopes or dropout; call this on each one's to_local()"
+            )
+        axis = 1 if self._heads_last is from_heads_first else inputs.query.dim() - 2
+        out, lse = on_shards(on_shard, inputs[: len(INPUTS)], head_axes=(axis, axis, axis, 0, 2, 2))
         return out, lse
 
 
@@ -175,7 +180,8 @@ class _Backward(Op[Any, Any, tuple[Tensor, ...]]):
 
     def in_pytorch(self, tensors: Any, settings: Any) -> tuple[Tensor, ...]:
         grads = _in_pytorch(pytorch.backward, *self._posed(tensors, settings))
-        return tuple([getattr(grads, name) for name in GRADIENTS])
+        pairs = [(getattr(grads, grad), getattr(tensors, name)) for grad, name in zip(GRADIENTS, INPUTS, strict=True)]
+        return tuple([None if grad is None else grad.reshape(tensor.shape) for grad, tensor in pairs])  # type: ignore[misc]
 
     def prepare(self, tensors: Any, settings: Any) -> Callable[[Any], tuple[Tensor, ...]]:
         future = zip(self.allocate(tensors, settings, "meta"), settings.wanted, strict=True)

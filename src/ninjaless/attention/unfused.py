@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.attention import checks
-from ninjaless.attention.backends import Problem, pytorch_unfused
+from ninjaless.attention.backends import Problem, Scoring, pytorch_unfused
 from ninjaless.attention.backends.flash import unfused as in_triton
 from ninjaless.attention.backends.flash.plans import WIDEST_HEAD
 from ninjaless.attention.backends.flash.portable import PORTABLE
@@ -112,7 +112,7 @@ def _pattern(rows: Tensor, settings: ScoreSettings | SumSettings) -> Neighborhoo
 
 
 def _uses_kernels(pattern: Neighborhood, rows: Tensor) -> bool:
-    sample, problem = Buffers(*[rows.movedim(1, -2)] * 3), Problem(pattern, 1.0, lambda buffers: buffers)
+    sample, problem = Buffers(*[rows.movedim(1, -2)] * 3), Problem(pattern, Scoring(1.0), lambda buffers: buffers)
     return device.choose((PORTABLE, PYTORCH), rows.device, problem, sample) is PORTABLE
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import marshal
+import string
 import sys
 import typing
 from abc import ABC, abstractmethod
@@ -52,6 +53,7 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
 
     results: ClassVar[int] = 1
     stored_names: ClassVar[Mapping[str, str]] = {}  # of fields that exported programs know by another name
+    mutated: ClassVar[tuple[str, ...]] = ()  # the tensors that it writes to
     has_gradients: ClassVar[bool] = False  # if not, autograd sees the PyTorch twin
     saves_results: ClassVar[bool] = False
     sizes_repeat: ClassVar[bool] = True  # if not, `prepare` may depend only on dtype, device and settings
@@ -61,9 +63,14 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
         self.tensors: Any = tensors
         self.settings: Any = settings
         self._prepared: dict[Hashable, tuple[Callable[[Tensors], Result], Settings]] = {}
+        self._passed: dict[Hashable, None] = {}
 
         fields = typing.get_type_hints(tensors) | typing.get_type_hints(settings)
-        arguments = (f"{_SCHEMA_TYPES[kind]} {self.stored_names.get(field, field)}" for field, kind in fields.items())
+        kinds = {field: _SCHEMA_TYPES[kind] for field, kind in fields.items()}
+        kinds |= {
+            field: f"Tensor({alias}!)" for alias, field in zip(string.ascii_lowercase, self.mutated, strict=False)
+        }
+        arguments = (f"{kind} {self.stored_names.get(field, field)}" for field, kind in kinds.items())
         schema = f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self.results)})"
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(torch.ops.ninjaless, name).default
@@ -108,6 +115,14 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
         run, settings = self._find(layouts, tensors, options, check)
         return self._with_autograd(*given, (run, tensors, settings)) if is_recorded else run(tensors)
 
+    def check(self, tensors: Tensors, options: Any, check: Callable[..., Settings]) -> None:
+        """Only the checks of a call. Like the call, they are skipped if one with the same layouts has passed."""
+        layouts = None if _is_watched() else _layouts(tensors[: self.checked_tensors], self.sizes_repeat)
+        if (key := _key(layouts, options, check)) is None or key not in self._passed:
+            check(tensors, *options)
+            if key is not None:
+                _remember(self._passed, key, None)
+
     def _dispatch(self, tensors: Tensors, settings: Settings) -> Result:
         if is_distributed(tensors[0]):
             return self.on_dtensors(tensors, settings)
@@ -120,20 +135,12 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     def _find(
         self, layouts: list[Hashable] | None, tensors: Tensors, options: Any, check: Callable[..., Settings] | None
     ) -> tuple[Callable[[Tensors], Result], Settings]:
-        key = None
-        if layouts is not None and not paths.dry_run.get():
-            try:  # unlike a hash, marshal takes a user's lists and tells 1 from True
-                key = check, paths.override, marshal.dumps(options, 2) if check else options, *layouts
-            except ValueError:  # it refuses what it cannot look into, such as a tensor
-                key = None
-        if found := self._prepared.get(key):
+        if found := self._prepared.get(key := _key(layouts, options, check)):
             return found
         settings = check(tensors, *options) if check else options
         found = self.prepare(tensors, settings), settings
         if key is not None:
-            if len(self._prepared) >= _MOST_PREPARED:
-                self._prepared.clear()
-            self._prepared[key] = found
+            _remember(self._prepared, key, found)
         return found
 
     def _named(self, flat: Sequence[object]) -> tuple[Tensors, Settings]:
@@ -197,6 +204,22 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
                 setup_context=lambda ctx, inputs, output: save(ctx, *self._named(inputs), output),
                 lib=_library,
             )
+
+
+def _key(layouts: list[Hashable] | None, options: Any, check: Callable[..., object] | None) -> Hashable:
+    """What tells one kind of call from another, or None if this one must not be remembered."""
+    if layouts is None or paths.dry_run.get():
+        return None
+    try:  # unlike a hash, marshal takes a user's lists and tells 1 from True
+        return check, paths.override, marshal.dumps(options, 2) if check else options, *layouts
+    except ValueError:  # it refuses what it cannot look into, such as a tensor
+        return None
+
+
+def _remember(memory: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    if len(memory) >= _MOST_PREPARED:
+        memory.clear()
+    memory[key] = value
 
 
 def _is_watched() -> bool:

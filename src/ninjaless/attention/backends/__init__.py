@@ -11,10 +11,23 @@ from ninjaless.attention.patterns import Pattern
 Fill = Callable[[Buffers], None]  # writes the results of a call into its buffers
 
 
+class Scoring(NamedTuple):
+    """A call's arithmetic."""
+
+    scale: float
+    softcap: float = 0.0  # if not 0, each scaled score s becomes softcap * tanh(s / softcap)
+    deterministic: bool = True
+
+    @property
+    def unit(self) -> float:
+        """What a kernel's score of 1 is worth in the softmax, where there is no bias. See `arguments.Scale`."""
+        return self.softcap or (self.scale if self.scale > 0 else 1.0)
+
+
 class Problem(NamedTuple):
     pattern: Pattern
-    scale: float
-    # From a call's buffers in the op's own layout. A kernel reads only addresses, so it needs no such views.
+    scoring: Scoring
+    # Views a call's buffers, which have the op's own layout. A kernel reads only addresses, so it needs no such views.
     heads_last: Callable[[Buffers], Buffers]
 
 

@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from ninjaless.attention.backends import Fill, Problem
+from ninjaless.attention.backends import Fill, Problem, Scoring
 from ninjaless.attention.buffers import GRADIENTS, INPUTS, Buffers
-from ninjaless.attention.patterns import Pattern
+from ninjaless.attention.patterns import Chunked, Part, Pattern
 from ninjaless.attention.patterns.chunks import Budget, Chunk
 
 
@@ -34,9 +34,11 @@ class PyTorch:
 PYTORCH = PyTorch()
 
 
-def _fill(compute: Callable[[Pattern, Buffers, float], dict[str, Tensor]], problem: Problem, buffers: Buffers) -> None:
+def _fill(
+    compute: Callable[[Pattern, Buffers, Scoring], dict[str, Tensor]], problem: Problem, buffers: Buffers
+) -> None:
     buffers = problem.heads_last(buffers)
-    for name, result in compute(problem.pattern, buffers, problem.scale).items():
+    for name, result in compute(problem.pattern, buffers, problem.scoring).items():
         if (buffer := getattr(buffers, name)) is not None:
             buffer.copy_(result)
 
@@ -76,10 +78,10 @@ def in_token_order(pieces: list[Tensor], destinations: list[Tensor], length: int
 
 
 class _Heads:
-    """Heads that share a pattern, as sequences."""
+    """One part's heads, as sequences."""
 
-    def __init__(self, pattern: Pattern, buffers: Buffers, scale: float) -> None:
-        self._pattern, self._buffers, self.scale = pattern, buffers, scale
+    def __init__(self, pattern: Chunked, buffers: Buffers, scoring: Scoring) -> None:
+        self._pattern, self._buffers, self.scale, self.softcap = pattern, buffers, scoring.scale, scoring.softcap
         self.query, self.key, self.value = map(sequence, (buffers.query, buffers.key, buffers.value))
         self.bias = None if buffers.bias is None else buffers.bias.flatten(1)
         additional = buffers.additional_keys, buffers.additional_values
@@ -98,73 +100,90 @@ class _Heads:
             blocks = torch.cat([blocks, more.to(blocks.dtype)[:, :, None].expand(-1, -1, len(chunk.keys), -1, -1)], 3)
         return blocks.repeat_interleave(self.group, 1) if self.group > 1 else blocks
 
-    def scores(self, chunk: Chunk, queries: Tensor, keys: Tensor) -> Tensor:
-        additive = torch.zeros((), dtype=queries.dtype, device=queries.device)
+    def products(self, queries: Tensor, keys: Tensor) -> Tensor:
+        products = (queries * self.scale) @ keys.mT
+        return (products / self.softcap).tanh() * self.softcap if self.softcap else products
+
+    def scores(self, chunk: Chunk, products: Tensor) -> Tensor:
+        additive = torch.zeros((), dtype=products.dtype, device=products.device)
         if self.bias is not None:
-            additive = self.bias.to(queries.dtype)[:, chunk.bias_entries()]
+            additive = self.bias.to(products.dtype)[:, chunk.bias_entries()]
+        if chunk.penalty is not None:
+            additive = additive - chunk.penalty
         additive = torch.where(chunk.visible, additive, -torch.inf)
-        more = keys.shape[3] - chunk.keys.shape[1]
-        return (queries * self.scale) @ keys.mT + torch.nn.functional.pad(additive, (0, more))
+        more = products.shape[-1] - chunk.keys.shape[1]
+        return products + torch.nn.functional.pad(additive, (0, more))
 
 
-def _by_head(pattern: Pattern, buffers: Buffers) -> Iterator[tuple[Pattern, slice, slice]]:
-    """Each distinct pattern, with its query heads and its key heads."""
-    if len(patterns := pattern.by_head()) == 1:
-        yield pattern, slice(None), slice(None)
-        return
-    group = buffers.query.shape[-2] // buffers.key.shape[-2]
-    for head, each in enumerate(patterns):
-        yield each, slice(head, head + 1), slice(head // group, head // group + 1)
+def _indices(part: Part) -> tuple[tuple[object, ...], ...]:
+    """For each of `INPUTS`."""
+    return part.queries, part.keys, part.keys, (), part.additional, part.additional
 
 
-def _of_heads(buffers: Buffers, heads: slice, key_heads: slice) -> Buffers:
-    key, value = buffers.key[..., key_heads, :], buffers.value[..., key_heads, :]
-    return buffers._replace(query=buffers.query[..., heads, :], key=key, value=value)
+def _cut(buffers: Buffers, part: Part) -> Buffers:
+    inputs = [t[index] if t is not None and index else t for t, index in zip(buffers, _indices(part), strict=False)]
+    return Buffers(*inputs, pattern_tensors=buffers.pattern_tensors)  # type: ignore[misc]
 
 
-def forward(pattern: Pattern, buffers: Buffers, scale: float) -> dict[str, Tensor]:
+def _parts(pattern: Pattern, buffers: Buffers) -> list[Part]:
+    return list(pattern.parts(buffers)) if buffers.query.shape[1] and buffers.key.shape[1] else []
+
+
+def forward(pattern: Pattern, buffers: Buffers, scoring: Scoring) -> dict[str, Tensor]:
     """`out`, and `lse`: the log of each softmax's denominator."""
-    with without_autocast(buffers.query.device):
-        results = [
-            _forward(_Heads(each, _of_heads(buffers, heads, key_heads), scale))
-            for each, heads, key_heads in _by_head(pattern, buffers)
-        ]
-    out, lse = results[0] if len(results) == 1 else (torch.cat(parts, 2) for parts in zip(*results, strict=True))
-    rows = buffers.query.shape[:-1]
-    return {"out": out.reshape(*rows, buffers.value.shape[-1]), "lse": lse.reshape(rows)}
+    query, width, parts = buffers.query, buffers.value.shape[-1], _parts(pattern, buffers)
+    outs, lses = [], []
+    with without_autocast(query.device):
+        for part in parts:
+            out, lse = _forward(_Heads(part.pattern, cut := _cut(buffers, part), scoring))
+            outs.append(out.reshape(*cut.query.shape[:-1], width))
+            lses.append(lse.reshape(cut.query.shape[:-1]))
+    if len(parts) == 1 and not parts[0].queries:
+        return {"out": outs[0], "lse": lses[0]}
+    out = (outs[0] if outs else query).new_zeros(*query.shape[:-1], width)  # batched, under vmap, if they are
+    lse = (lses[0] if lses else query).new_full(query.shape[:-1], -torch.inf, dtype=precise(query.dtype))
+    for part, its_out, its_lse in zip(parts, outs, lses, strict=True):
+        out[part.queries], lse[part.queries] = its_out, its_lse
+    return {"out": out, "lse": lse}
 
 
 def _forward(heads: _Heads) -> tuple[Tensor, Tensor]:
     placed, outs, lses = [], [], []
     for chunk in heads.chunks():
         keys = heads.seen(heads.key, heads.more_keys, chunk)
-        scores = heads.scores(chunk, gather(heads.query, chunk.queries), keys)
+        scores = heads.scores(chunk, heads.products(gather(heads.query, chunk.queries), keys))
         maximum = scores.detach().amax(-1, keepdim=True)
         sees_nothing = maximum == -torch.inf
         maximum = maximum.masked_fill(sees_nothing, 0)
         weights = (scores - maximum).exp()
         total = weights.sum(-1, keepdim=True) + sees_nothing
-        out = weights @ heads.seen(heads.value, heads.more_values, chunk) / total
+        out = chunk.dropped_out(weights) @ heads.seen(heads.value, heads.more_values, chunk) / total
         placed.append(chunk.destinations(heads.length))
         outs.append(out.to(heads.query.dtype))
         lses.append((maximum + total.log()).masked_fill(sees_nothing, -torch.inf))
     return in_token_order(outs, placed, heads.length), in_token_order(lses, placed, heads.length)
 
 
-def backward(pattern: Pattern, buffers: Buffers, scale: float) -> dict[str, Tensor]:
+def backward(pattern: Pattern, buffers: Buffers, scoring: Scoring) -> dict[str, Tensor]:
     """The gradient of each input that is there, under its name in `Buffers`."""
     dtype, lse_grad = precise(buffers.out.dtype), 0 if buffers.lse_grad is None else buffers.lse_grad
     delta = (buffers.out.to(dtype) * buffers.out_grad.to(dtype)).sum(-1) - lse_grad
     per_query = buffers.out_grad, buffers.lse[..., None], delta[..., None]
     inputs = buffers[: len(INPUTS)]
-    grads = Buffers(*[None if t is None else delta.new_zeros(t.shape) for t in inputs])  # batched, under vmap, if it is
+
+    def zeros(like: Buffers) -> Buffers:  # batched, under vmap, if delta is
+        return Buffers(*[None if t is None else delta.new_zeros(t.shape) for t in like[: len(INPUTS)]])
+
+    grads = zeros(buffers)
     with without_autocast(delta.device):
-        for each, heads, key_heads in _by_head(pattern, buffers):
-            _backward(
-                _Heads(each, _of_heads(buffers, heads, key_heads), scale),
-                _Heads(each, _of_heads(grads, heads, key_heads), scale),
-                *(sequence(tensor[..., heads, :]) for tensor in per_query),
-            )
+        for part in _parts(pattern, buffers):
+            cut = _cut(buffers, part)
+            its_grads = zeros(cut) if part.queries else grads
+            heads, sums = (_Heads(part.pattern, each, scoring) for each in (cut, its_grads))
+            _backward(heads, sums, *(sequence(tensor[part.queries]) for tensor in per_query))
+            for grad, its_grad, index in zip(grads, its_grads, _indices(part), strict=False):
+                if its_grad is not grad:
+                    grad[index] += its_grad
     return {name: grad.to(t.dtype) for name, grad, t in zip(GRADIENTS, grads, inputs, strict=False) if t is not None}
 
 
@@ -181,11 +200,14 @@ def _backward(heads: _Heads, grads: _Heads, out_grad: Tensor, lse: Tensor, delta
         values = heads.seen(heads.value, heads.more_values, chunk)
         normalizer = gather(lse, chunk.queries)
         normalizer = torch.where(chunk.real[..., None] & (normalizer != -torch.inf), normalizer, torch.inf)
-        weights = (heads.scores(chunk, queries, keys) - normalizer).exp()
-        score_grads = weights * (out_grads @ values.mT - gather(delta, chunk.queries))
+        products = heads.products(queries, keys)
+        weights = (heads.scores(chunk, products) - normalizer).exp()
+        score_grads = weights * (chunk.dropped_out(out_grads @ values.mT) - gather(delta, chunk.queries))
+        if heads.softcap:
+            score_grads = score_grads * (1 - (products / heads.softcap).square())
         scatter_add(grads.query, chunk.queries, score_grads @ keys * heads.scale)
         add(grads.key, grads.more_keys, chunk, score_grads.mT @ queries * heads.scale)
-        add(grads.value, grads.more_values, chunk, weights.mT @ out_grads)
+        add(grads.value, grads.more_values, chunk, chunk.dropped_out(weights).mT @ out_grads)
         if grads.bias is not None:
             in_window = score_grads[..., : chunk.keys.shape[1]].sum(0, keepdim=True).flatten(3)
             scatter_add(grads.bias[None], chunk.bias_entries(), in_window)

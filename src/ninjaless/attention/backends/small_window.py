@@ -30,8 +30,8 @@ class SmallWindow:
         streamed = query, sample.key, sample.value
         if not isinstance(pattern, Neighborhood) or len(pattern.axes) != 2 or sample.additional_keys is not None:
             return "the small-window kernel takes a neighborhood on two axes, with no additional keys"
-        if any(axis.stride > 1 or axis.causal for axis in pattern.axes):
-            return "the small-window kernel takes no stride and no causal axis"
+        if pattern.is_ragged or any(axis.stride > 1 or axis.causal for axis in pattern.axes):
+            return "the small-window kernel takes no stride, no causal axis and no lengths"
         if query.itemsize != 2 or dim % 16 or sample.value.shape[-1] != dim:
             return "the small-window kernel takes float16 or bfloat16, and one head dim that is a multiple of 16"
         if not all(map(has_aligned_rows, streamed)) or not (sample.bias is None or sample.bias.is_contiguous()):
@@ -44,7 +44,7 @@ class SmallWindow:
         return None
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
-        return _small_windows.prepare(sample, problem.pattern, problem.scale)
+        return _small_windows.prepare(sample, problem.pattern, problem.scoring.scale)
 
 
 SMALL_WINDOW = SmallWindow()

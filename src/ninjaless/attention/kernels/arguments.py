@@ -7,10 +7,39 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ninjaless.runtime.arguments import Divisor
+from ninjaless.runtime.arguments import Divisor, Integer
 
 if TYPE_CHECKING:
     import triton.language as tl
+
+    from ninjaless.runtime.plans import Operand
+
+
+class Table(NamedTuple):
+    """A small tensor of one or two axes, such as lengths, by its strides."""
+
+    data: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
+class Dropout(NamedTuple):
+    seed: tl.tensor  # two numbers
+    stride: tl.tensor
+    threshold: tl.tensor  # as in `attention.dropout`
+    gain: tl.tensor
+
+
+NO_TABLE, NO_DROPOUT = Table(None, None, None), Dropout(None, None, None, None)
+
+
+def table(operand: Operand | None, by_column: bool = False) -> Table:
+    """A tensor of one axis is one column, or `by_column` one row that stands for all."""
+    if operand is None:
+        return NO_TABLE
+    strides = operand.live_strides
+    padded = strides if len(strides) == 2 else [0, *strides] if by_column else [*strides, 0]
+    return Table(operand.pointer(), *[Integer(stride, wide=operand.span >= 2**31) for stride in padded])
 
 
 class Walk(NamedTuple):
@@ -31,6 +60,7 @@ class Walk(NamedTuple):
     block_n: tl.constexpr
     warpgroups: tl.constexpr
     stages: tl.constexpr
+    dropout: Dropout
     pattern: tl.tuple  # the arguments that only these functions read
 
 
@@ -55,16 +85,24 @@ class Rows(NamedTuple):
 
 
 class Mapped(NamedTuple):
-    """A tensor as TMA sees it: [batch, t, y, x, head and channel]. TMA has five axes, so the last does for two."""
+    """A tensor as TMA sees it: [batch, t, y, x, head and channel]. TMA has five axes, so the last does for two.
+
+    TMA reads zeros past the end of an axis. Where samples end sooner, the descriptor starts a whole tensor early, a box
+    is moved so that its sample ends where the axes do, and the first axis, now a fine one, makes up the difference.
+    """
 
     descriptor: tl.tensor
     head: tl.tensor  # stride
+    is_ragged: tl.constexpr
+    batch: tl.tensor  # if so, the other strides, in steps of the first axis
+    tokens: Triple
 
 
 class Scale(NamedTuple):
-    """The softmax is of 2 ** (exponent * (early * q.k + bias))."""
+    """The softmax is of 2 ** (exponent * (early * q.k + bias)). A softcap takes the tanh of `early * q.k`."""
 
-    early: tl.tensor  # None unless there is a bias or the scale is not positive: it costs a multiplication
+    is_capped: tl.constexpr
+    early: tl.tensor  # None unless there is a bias, a cap or a scale that is not positive: it costs a multiplication
     exponent: tl.tensor
     whole: tl.tensor  # as the user gave it
 
@@ -82,6 +120,7 @@ class AdditionalKeys(NamedTuple):
     key: tl.tuple
     value: tl.tuple
     length: tl.tensor
+    lengths: Table  # of each sample, if they differ
     present: tl.constexpr
 
 
@@ -99,6 +138,7 @@ class Splits(NamedTuple):
 
     block_m: tl.constexpr
     block_n: tl.constexpr
+    is_ragged: tl.constexpr
     heads: Divisor
     key_blocks: Divisor
     splits: Divisor

@@ -16,12 +16,13 @@ class Box(NamedTuple):
     corner: Triple
     offsets: Triple
     real: tl.tensor  # false past the edge
+    end: Triple  # where that edge is, for TMA
 
 
 @triton.jit
 def line(start: tl.tensor, end: tl.tensor, index: tl.tensor) -> Box:
     """Consecutive tokens of a sequence."""
-    return Box(Triple(0, 0, start), Triple(0, 0, index), index < end - start)
+    return Box(Triple(0, 0, start), Triple(0, 0, index), index < end - start, Triple(1, 1, end))
 
 
 @triton.jit

@@ -21,6 +21,32 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """A cap of 50 would magnify the error of the hardware's tanh too much. Near zero the quotient cancels."""
+    square = x * x
+    series = x * (1 + square * (square * (2 / 15) - 1 / 3))
+    return tl.where(square < 1 / 64, series, 1 - 2 / (1 + tl.exp2(x * (2 / LN_2))))
+
+
+@triton.jit
+def scaled(products: tl.tensor, scale: Scale) -> tl.tensor:
+    """The scores, before any mask or bias."""
+    if scale.early is not None:
+        products *= scale.early
+    if scale.is_capped:
+        products = _tanh(products)
+    return products
+
+
+@triton.jit
+def through_cap(weights: tl.tensor, raw: tl.tensor, scale: Scale) -> tl.tensor:
+    """The weights, times the cap's derivative at the scores that `scaled` gave."""
+    if scale.is_capped:
+        weights *= 1 - raw * raw
+    return weights
+
+
+@triton.jit
 def online_softmax_step(softmax: Softmax, scores: tl.tensor, scale: Scale) -> tuple[Softmax, tl.tensor, tl.tensor]:
     """Take in more scores. Returns their weights, and the factor by which all earlier weights shrink."""
     maximum = tl.maximum(softmax.maximum, tl.max(scores, 1))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.kernels.arguments import NO_DROPOUT, NO_TABLE, Dropout, Table
 
 if TYPE_CHECKING:
     from ninjaless.attention.patterns.chunks import Budget, Chunk
@@ -31,6 +32,22 @@ class WalkPlan(NamedTuple):
     programs: int
     own_box: Extents
     visited_box: Extents
+    dropout: Dropout = NO_DROPOUT
+    additional_lengths: Table = NO_TABLE  # how many of each sample's additional keys are not padding
+
+
+class Chunked(Protocol):
+    def chunks(self, buffers: Buffers, budget: Budget) -> Iterator[Chunk]:
+        """Small dense problems that cover each query once."""
+
+
+class Part(NamedTuple):
+    """For the PyTorch path: the samples, tokens and heads that share a pattern, as indices into the tensors."""
+
+    pattern: Chunked
+    queries: tuple[Any, ...] = ()
+    keys: tuple[Any, ...] = ()
+    additional: tuple[Any, ...] = ()
 
 
 class Pattern(Hashable, Protocol):
@@ -45,7 +62,11 @@ class Pattern(Hashable, Protocol):
 
     @property
     def key_count(self) -> int | None:
-        """Keys past this many are padding, which may hold anything. None if there is no padding."""
+        """Keys past this many are padding, which may hold anything. None if there is no such number."""
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether lengths lie on the device, so that padding may follow the end of any box."""
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -57,11 +78,14 @@ class Pattern(Hashable, Protocol):
     def pairs(self, buffers: Buffers) -> int:
         """How many pairs of a query and a key meet in all samples and heads, at most."""
 
-    def by_head(self) -> Sequence[Pattern]:
-        """Itself if all heads share it, or else each head's."""
+    def clear(self, buffers: Buffers) -> None:
+        """Before a pass of the kernels, fill whichever results its walks do not write in full.
 
-    def chunks(self, buffers: Buffers, budget: Budget) -> Iterator[Chunk]:
-        """For the PyTorch path: dense problems that cover each query once. All heads share the pattern."""
+        In the forward pass the buffers have the op's own layout.
+        """
+
+    def parts(self, buffers: Buffers) -> Iterable[Part]:
+        """No two share a query, and one that is in none sees no key. This may read the pattern's tensors."""
 
     def scores_per_token(self, config: Config, inverse: bool) -> float:
         """How many a kernel would compute for each own token, hidden ones included."""

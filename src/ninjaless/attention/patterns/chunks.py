@@ -39,6 +39,11 @@ class Chunk:
     keys: Tensor  # [blocks, keys]
     visible: Tensor  # broadcasts to [batch, heads, blocks, queries, keys]
     sides: tuple[Side, ...] = ()  # of a neighborhood, for its bias and its slots
+    penalty: Tensor | None = None  # taken from the scores; it broadcasts as `visible` does
+    dropout: tuple[Tensor, float] | None = None  # which weights are kept, and what they are multiplied by
+
+    def dropped_out(self, weights: Tensor) -> Tensor:
+        return weights if self.dropout is None else weights * self.dropout[0] * self.dropout[1]
 
     def destinations(self, length: int) -> Tensor:
         """The token of each query in turn, or `length` for one that is not real."""

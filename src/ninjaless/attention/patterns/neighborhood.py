@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ninjaless.attention.buffers import Buffers
-from ninjaless.attention.kernels.arguments import Triple
-from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, WalkPlan
+from ninjaless.attention.kernels.arguments import Triple, table
+from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Budget, Chunk, window_chunks
 from ninjaless.runtime.arguments import Constant
 from ninjaless.runtime.plans import ONE, ceil_div, divisor
@@ -32,6 +32,7 @@ class Axis(NamedTuple):
 
     Dilation deals the tokens into groups that never meet; a position counts within its group. `stride` consecutive
     queries share a window. At a border the window moves inward, unless it is causal: then it is cut short.
+    So is one that is longer than its group, which only a sample's own length can bring about.
     """
 
     length: int
@@ -48,8 +49,8 @@ class Axis(NamedTuple):
         first = position // self.stride * self.stride
         if self.causal:
             return _greatest(_least(first + self.stride, size) - self.kernel, 0), position + 1
-        low = _least(_greatest(first + self.stride // 2 - self.kernel // 2, 0), size - self.kernel)
-        return low, low + self.kernel
+        low = _greatest(_least(first + self.stride // 2 - self.kernel // 2, size - self.kernel), 0)
+        return low, _least(low + self.kernel, size)
 
     def queries_seeing(self, position: int, size: int) -> tuple[int, int]:
         """The inverse of `keys_seen`: the half-open range of queries that see a key."""
@@ -69,10 +70,12 @@ class Axis(NamedTuple):
         partners = self.queries_seeing if inverse else self.keys_seen
         return int(partners(min(origin + own, size) - 1, size)[1] - partners(origin, size)[0])
 
-    def one_box_suffices(self, own: int, visited: int, inverse: bool) -> bool:
+    def one_box_suffices(self, own: int, visited: int, inverse: bool, at_any_length: bool = False) -> bool:
         """Whether `visited` positions cover what any block of `own` visits."""
         if not inverse or self.kernel > visited:
             return self.reach(own) <= visited
+        if at_any_length:
+            return min(self.group_size(), own + 2 * (self.kernel + self.stride)) <= visited
         # Windows crowd at the borders. Between those, blocks repeat with the stride.
         blocks = ceil_div(2 * self.kernel, own) + self.stride + 1
         for size in {self.group_size(), self.group_size(self.dilation - 1)}:
@@ -95,6 +98,7 @@ class Neighborhood(NamedTuple):
     """A key is visible when it is on every axis."""
 
     axes: tuple[Axis, ...]
+    is_ragged: bool = False  # its tensors are then each sample's lengths and number of additional keys, or None
 
     @property
     def volume(self) -> int:
@@ -122,8 +126,31 @@ class Neighborhood(NamedTuple):
     def pairs(self, buffers: Buffers) -> int:
         return math.prod(buffers.query.shape[:-1]) * self.volume
 
-    def by_head(self) -> Sequence[Neighborhood]:
-        return [self]
+    def clear(self, buffers: Buffers) -> None:
+        if not self.is_ragged or buffers.pattern_tensors[0] is None:
+            return
+        if buffers.query_grad is None:
+            buffers.out.zero_()
+            buffers.lse.fill_(-math.inf)
+        for grad in (buffers.query_grad, buffers.key_grad, buffers.value_grad):
+            if grad is not None:
+                grad.zero_()
+
+    def parts(self, buffers: Buffers) -> Iterator[Part]:
+        if not self.is_ragged:
+            yield Part(self)
+            return
+        lengths, additional = (None if each is None else each.tolist() for each in buffers.pattern_tensors)
+        for sample in range(buffers.query.shape[0]):
+            given = lengths[sample] if lengths else [axis.length for axis in self.axes]
+            sizes = [min(size, axis.length) for size, axis in zip(given, self.axes, strict=True)]
+            if min(sizes) > 0:
+                axes = [
+                    a._replace(length=n, dilation=min(a.dilation, n)) for a, n in zip(self.axes, sizes, strict=True)
+                ]
+                tokens = slice(sample, sample + 1), *map(slice, sizes)
+                more = tokens[0], slice(max(additional[sample], 0) if additional else None)
+                yield Part(Neighborhood(tuple(axes)), tokens, tokens, more)
 
     def chunks(self, buffers: Buffers, budget: Budget) -> Iterator[Chunk]:
         return window_chunks(self.axes, budget)
@@ -139,6 +166,7 @@ class Neighborhood(NamedTuple):
         from ninjaless.attention.kernels.walks import boxes
 
         query, shapes = buffers.query, self.box_shapes(config, inverse)
+        lengths, additional_lengths = buffers.pattern_tensors if self.is_ragged else (None, None)
         programs, ever_whole, axes = query.shape[0] * query.shape[-2], True, []
         for index, axis in enumerate(self.three_axes):
             own, stacked, visited = shapes.own[index], shapes.warpgroups[index], shapes.visited[index]
@@ -157,14 +185,17 @@ class Neighborhood(NamedTuple):
                 warpgroups=Constant(stacked),
                 own=boxes.Side(Constant(own), Constant(math.prod(shapes.own[index + 1 :]))),
                 visited=boxes.Side(Constant(visited), Constant(math.prod(shapes.visited[index + 1 :]))),
-                single=Constant(axis.one_box_suffices(own * stacked, visited, inverse)),
+                single=Constant(axis.one_box_suffices(own * stacked, visited, inverse, lengths is not None)),
             )
             axes.append(described)
         # A small window streams through memory once, best in storage order. A large one lives on what L2 keeps.
         heads_fastest |= self.volume < SMALL_WINDOW and query.live_strides[-2] <= min(query.strides[1:-2])
         inner, outer = (divisor(query.shape[-2]), ONE) if heads_fastest else (ONE, divisor(query.shape[-2]))
-        arguments = boxes.Boxes(Constant(ever_whole), Triple(*axes), inner, outer)
-        return WalkPlan(boxes.FUNCTIONS, arguments, programs, shapes.own, shapes.visited)
+        arguments = boxes.Boxes(
+            Constant(ever_whole), Triple(*axes), inner, outer, table(lengths), Constant(len(self.axes))
+        )
+        plan = WalkPlan(boxes.FUNCTIONS, arguments, programs, shapes.own, shapes.visited)
+        return plan._replace(additional_lengths=table(additional_lengths))
 
 
 def _typical(axis: Axis) -> Axis:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from ninjaless.attention.buffers import Buffers
-from ninjaless.attention.kernels.arguments import Triple
-from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, WalkPlan
+from ninjaless.attention.kernels.arguments import Triple, table
+from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Budget, Chunk, window_chunks
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.tile_order import tile_order_index
@@ -31,6 +32,7 @@ class SlidingTiles(NamedTuple):
     tile: Extents
     windows: tuple[Extents, ...]  # as the user wrote them: one, or one per head
     text_length: int
+    is_ragged: bool = False  # its tensor then holds each sample's text length, of at most `text_length`
 
     @property
     def video_length(self) -> int:
@@ -72,11 +74,28 @@ class SlidingTiles(NamedTuple):
 
     def pairs(self, buffers: Buffers) -> int:
         (batch, length, heads, _), video = buffers.query.shape, self.video_length
-        in_windows = sum(min(each.volume, video) for each in self.by_head()) * (heads // len(self.windows))
+        in_windows = sum(min(each.volume, video) for each in self._by_head()) * (heads // len(self.windows))
         return batch * (video * in_windows + heads * (video * self.text_length + (length - video) * self.key_count))
 
-    def by_head(self) -> Sequence[SlidingTiles]:
+    def _by_head(self) -> Sequence[SlidingTiles]:
         return [self._replace(windows=(window,)) for window in self.windows]
+
+    def clear(self, buffers: Buffers) -> None:
+        padding = self.video_length if self.is_ragged else self.key_count
+        if buffers.key_grad is not None and padding < buffers.key.shape[1]:
+            buffers.key_grad[:, padding:] = buffers.value_grad[:, padding:] = 0
+
+    def parts(self, buffers: Buffers) -> Iterator[Part]:
+        texts, every = buffers.pattern_tensors[0].tolist() if self.is_ragged else [self.text_length], slice(None)
+        if len(texts) == len(self.windows) == 1 and not self.is_ragged:
+            yield Part(self)
+            return
+        group = buffers.query.shape[-2] // buffers.key.shape[-2]
+        for (index, text), (head, pattern) in itertools.product(enumerate(texts), enumerate(self._by_head())):
+            sample = slice(index, index + 1) if self.is_ragged else every
+            heads, key_heads = (slice(h, h + 1) if len(self.windows) > 1 else every for h in (head, head // group))
+            pattern = pattern._replace(text_length=min(max(text, 0), self.text_length))
+            yield Part(pattern, (sample, every, heads), (sample, every, key_heads))
 
     def chunks(self, buffers: Buffers, budget: Budget) -> Iterator[Chunk]:
         (window,), video, length, device = self.windows, self.video_length, buffers.query.shape[1], budget.device
@@ -119,6 +138,7 @@ class SlidingTiles(NamedTuple):
             text_programs=batch * heads * text_blocks,
             own_end=own_end,
             visited_end=visited_end,
+            text_lengths=table(buffers.pattern_tensors[0] if self.is_ragged else None),
         )
         programs = batch * heads * (text_blocks + math.prod(self.grid) * blocks_per_tile)
         return WalkPlan(runs.FUNCTIONS, arguments, programs, (1, 1, config.block_m), (1, 1, config.block_n))

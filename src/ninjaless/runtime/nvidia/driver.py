@@ -133,19 +133,27 @@ def library() -> ctypes.CDLL:
 
 @functools.lru_cache(maxsize=4096)
 def tensor_map(
-    address: int, index: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+    address: int,
+    index: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    start: int,
 ) -> bytes:
     """Encode a TMA descriptor with a 128-byte swizzle, that reads zeros out of bounds. Axes are outermost first."""
     # Through ctypes, because the result must be 64-byte aligned and cuda-bindings' own object is not.
     room = ctypes.create_string_buffer(2 * TENSOR_MAP_SIZE)
     aligned = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_SIZE
+    itemsize = dtype.itemsize
+    kind = "FLOAT32" if dtype == torch.float32 else f"UINT{8 * itemsize}"  # it matters only to copies that add
     wide, narrow = ctypes.c_uint64 * len(shape), ctypes.c_uint32 * len(shape)
     with current(index):
         status = library().cuTensorMapEncodeTiled(
             ctypes.c_void_p(aligned),
-            int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}")),
+            int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
             len(shape),
-            ctypes.c_void_p(address),
+            ctypes.c_void_p(address + start * itemsize),
             wide(*reversed(shape)),
             wide(*(stride * itemsize for stride in reversed(strides[:-1]))),
             narrow(min(box[-1], 128 // itemsize), *reversed(box[:-1])),  # a wider row takes several copies

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ninjaless.attention.backends import Fill, Problem
+from ninjaless.attention.backends import Fill, Problem, Scoring
 from ninjaless.attention.backends.flash import reductions
 from ninjaless.attention.backends.flash.plans import Arguments, Heads, Job, Kernels, value_slices
 from ninjaless.attention.buffers import Buffers
@@ -30,15 +30,15 @@ class BackwardKernels(Kernels, Protocol):
 
 
 @Planned
-def _query_gradient(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float) -> Launch:
-    a = Arguments(gpu, buffers, kernels, pattern, scale, Job.QUERY_GRADIENT)
+def _query_gradient(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
+    a = Arguments(gpu, buffers, kernels, pattern, scoring, Job.QUERY_GRADIENT)
     inputs = a.queries, a.keys, a.additional, a.bias, a.heads_per_key, a.scale, a.address.rows(buffers.out)
     return a.launch(*inputs, a.address.scalars(buffers.lse_grad), a.address.rows(buffers.query_grad))
 
 
 @Planned
-def _key_gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float) -> Launch:
-    a = Arguments(gpu, buffers, kernels, pattern, scale, Job.KEY_GRADIENTS)
+def _key_gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
+    a = Arguments(gpu, buffers, kernels, pattern, scoring, Job.KEY_GRADIENTS)
     return a.launch(a.queries, a.keys, a.bias, a.heads_per_key, a.scale, a.key_grads)
 
 
@@ -69,7 +69,7 @@ def prepare_backward(kernels: BackwardKernels, problem: Problem, sample: Buffers
 
 
 def _prepare_slice(kernels: BackwardKernels, problem: Problem, sample: Buffers) -> Fill:
-    pattern, scale, query_heads = problem.pattern, problem.scale, sample.query.shape[-2]
+    pattern, scoring, query_heads = problem.pattern, problem.scoring, sample.query.shape[-2]
     # After a sum(), for one, the output's gradient is a single broadcast element.
     copies_out_grad = not kernels.can_stream(sample.out_grad)
     has_key_grads = sample.key_grad is not None
@@ -85,24 +85,22 @@ def _prepare_slice(kernels: BackwardKernels, problem: Problem, sample: Buffers) 
         return buffers._replace(**scratch)
 
     future = with_scratch(sample, torch.device("meta"))
-    launches = [_query_gradient.prepare(future, kernels, pattern, scale)]  # first, since it stores delta
+    launches = [_query_gradient.prepare(future, kernels, pattern, scoring)]  # first, since it stores delta
     if has_key_grads:
         config = kernels.config(gpu_of(sample.query.device), pattern, heads := Heads.of(sample), Job.KEY_GRADIENTS)
         # Scoring twice costs less than sums that spill.
         at_once = config.block_m * (heads.dim + heads.value_dim) <= _MOST_SUMS * 32 * config.warps
         passes = [future] if at_once else [future._replace(value_grad=None), future._replace(key_grad=None)]
-        launches += [_key_gradients.prepare(each, kernels, pattern, scale) for each in passes]
-    padding = pattern.key_count if has_key_grads and pattern.key_count != sample.key.shape[1] else None
+        launches += [_key_gradients.prepare(each, kernels, pattern, scoring) for each in passes]
 
     def fill(buffers: Buffers) -> None:
         working = with_scratch(buffers)
+        pattern.clear(working)
         for launch in launches:
             launch(working)
         if is_gqa:
             reductions.sum_over_query_heads(buffers.key_grad, working.key_grad)
             reductions.sum_over_query_heads(buffers.value_grad, working.value_grad)
-        if padding is not None:
-            buffers.key_grad[:, padding:] = buffers.value_grad[:, padding:] = 0
         if buffers.bias_grad is not None:
             reductions.fill_bias_gradient(kernels.portable, problem, working)
         if buffers.additional_keys_grad is not None:

@@ -7,9 +7,19 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from ninjaless.attention.backends import Fill, Problem
+from ninjaless.attention.backends import Fill, Problem, Scoring
 from ninjaless.attention.buffers import Buffers
-from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Mapped, Queries, Rows, Scale, Triple, Walk
+from ninjaless.attention.kernels.arguments import (
+    NO_TABLE,
+    AdditionalKeys,
+    Keys,
+    Mapped,
+    Queries,
+    Rows,
+    Scale,
+    Triple,
+    Walk,
+)
 from ninjaless.attention.patterns import Config, Extents, Pattern, WalkPlan
 from ninjaless.runtime import device
 from ninjaless.runtime.arguments import Constant, Integer, Launch
@@ -55,8 +65,13 @@ class Kernels(Protocol):
     def widest_value(self, heads: Heads) -> int:
         """Values wider than this are independent slices under the same weights, each with its own launches."""
 
-    def source(self, address: Addressing, operand: Operand, box: Extents, length: int | None) -> Rows | Mapped:
-        """A tensor that a kernel reads box after box. Past `length` on its last token axis, it must read nothing."""
+    def source(
+        self, address: Addressing, operand: Operand, box: Extents, length: int | None, is_ragged: bool
+    ) -> Rows | Mapped:
+        """A tensor that a kernel reads box after box.
+
+        It must read nothing past `length` on its last token axis; nor, if `is_ragged`, past a box's end.
+        """
 
     def kernel(self, job: Job) -> object: ...
 
@@ -85,7 +100,7 @@ def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
 
 def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
     settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages
-    return Walk._make((*constants(*plan.functions, *settings), plan.arguments))
+    return Walk._make((*constants(*plan.functions, *settings), plan.dropout, plan.arguments))
 
 
 class Addressing:
@@ -124,10 +139,20 @@ class Addressing:
         return Rows(operand.pointer(alignment), batch, padded, head, channel, *constants(width, padded_width(width)))
 
 
+def _scale(scoring: Scoring, has_bias: bool) -> Scale:
+    scale, softcap = scoring.scale, scoring.softcap
+    if softcap:
+        return Scale(Constant(True), scale / softcap, softcap * _LOG2_E, scale)
+    is_folded = scale > 0 and not has_bias
+    return Scale(Constant(False), None if is_folded else scale, (scale if is_folded else 1) * _LOG2_E, scale)
+
+
 class Arguments:
     """One launch's arguments, each under the name that the kernels give it."""
 
-    def __init__(self, gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float, job: Job) -> None:
+    def __init__(
+        self, gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring, job: Job
+    ) -> None:
         self._buffers, self._kernels, self._pattern, self._job = buffers, kernels, pattern, job
         self.config = kernels.config(gpu, pattern, Heads.of(buffers), job)
         self._plan = pattern.walk(self.config, buffers, inverse := job is Job.KEY_GRADIENTS)
@@ -136,11 +161,13 @@ class Arguments:
         self.address = Addressing(buffers)
         self.bias = self.address.bias(buffers.bias)
         self.heads_per_key = divisor(buffers.query.shape[-2] // buffers.key.shape[-2])
-        is_folded = buffers.bias is None and scale > 0
-        self.scale = Scale(None, scale * _LOG2_E, scale) if is_folded else Scale(scale, _LOG2_E, scale)
+        self.scale = _scale(scoring, buffers.bias is not None)
+
+    def _source(self, operand: Operand, box: Extents, length: int | None = None) -> Rows | Mapped:
+        return self._kernels.source(self.address, operand, box, length, self._pattern.is_ragged)
 
     def per_query(self, operand: Operand) -> Rows | Mapped:
-        return self._kernels.source(self.address, operand, self._query_box, None)
+        return self._source(operand, self._query_box)
 
     @property
     def queries(self) -> Queries:
@@ -152,15 +179,15 @@ class Arguments:
     def keys(self) -> Keys:
         # Padding may hold anything, and a weight of zero would not silence a NaN.
         both, length = (self._buffers.key, self._buffers.value), self._pattern.key_count
-        return Keys(*[self._kernels.source(self.address, each, self._key_box, length) for each in both])
+        return Keys(*[self._source(each, self._key_box, length) for each in both])
 
     @property
     def additional(self) -> AdditionalKeys:
         both, box = (self._buffers.additional_keys, self._buffers.additional_values), (1, 1, self.config.block_n)
         if both[0] is None:
-            return AdditionalKeys(None, None, None, Constant(False))
-        keys, values = [self._kernels.source(self.address, each, box, None) for each in both]
-        return AdditionalKeys(keys, values, both[0].shape[1], Constant(True))
+            return AdditionalKeys(None, None, None, NO_TABLE, Constant(False))
+        keys, values = [self._source(each, box) for each in both]
+        return AdditionalKeys(keys, values, both[0].shape[1], self._plan.additional_lengths, Constant(True))
 
     @property
     def key_grads(self) -> Keys:
@@ -176,19 +203,22 @@ class Arguments:
 
 
 @Planned
-def _attend(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float) -> Launch:
-    a = Arguments(gpu, buffers, kernels, pattern, scale, Job.FORWARD)
+def _attend(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
+    a = Arguments(gpu, buffers, kernels, pattern, scoring, Job.FORWARD)
     inputs = a.per_query(buffers.query), a.keys, a.additional, a.bias, a.heads_per_key, a.scale
     return a.launch(*inputs, a.address.rows(buffers.out), a.address.scalars(buffers.lse))
 
 
 def prepare_forward(kernels: Kernels, problem: Problem, sample: Buffers) -> Fill:
     width = kernels.widest_value(Heads.of(sample))
-    launches = [_attend.prepare(each, kernels, problem.pattern, problem.scale) for each in value_slices(sample, width)]
-    if len(launches) == 1:
+    launches = [
+        _attend.prepare(each, kernels, problem.pattern, problem.scoring) for each in value_slices(sample, width)
+    ]
+    if len(launches) == 1 and not problem.pattern.is_ragged:
         return launches[0]
 
     def fill(buffers: Buffers) -> None:
+        problem.pattern.clear(buffers)
         for launch, each in zip(launches, value_slices(buffers, width), strict=True):
             launch(each)
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ninjaless.attention.backends import Problem
-from ninjaless.attention.backends.flash import backward, plans
+from ninjaless.attention.backends import Fill, Problem
+from ninjaless.attention.backends.flash import backward, decoding, plans
 from ninjaless.attention.backends.flash.plans import WIDEST_HEAD, Addressing, Choices, Heads, Job
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Rows
 from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Pattern
+from ninjaless.attention.patterns.band import Band
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Operand
 
@@ -94,7 +95,6 @@ _SMALLEST = Config(16, 16, 2, 1)
 
 class Portable:
     path = "triton"
-    prepare_forward = plans.prepare_forward
     prepare_backward = backward.prepare_backward
 
     @property
@@ -104,10 +104,16 @@ class Portable:
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
         return plans.shared_obstacle(sample) or problem.pattern.obstacle(self.path)
 
+    def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
+        prepare = decoding.prepare if decoding.suits(self, problem, sample) else plans.prepare_forward
+        return prepare(self, problem, sample)
+
     def can_stream(self, tensor: Tensor) -> bool:
         return tensor.stride(-1) == 1
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
+        if isinstance(pattern, Band) and pattern.packed_heads:
+            return _decoding_config(gpu, pattern.queries * pattern.packed_heads, heads)
         widest = max(heads.dim, heads.value_dim)
         is_small, is_tuned = pattern.volume < SMALL_WINDOW, gpu.arch == 90 and heads.is_plain
         if widest > 128 and heads.itemsize == 2 and is_tuned and not is_small and job in _WIDE_HEADS:
@@ -138,8 +144,8 @@ class Portable:
     def widest_value(self, heads: Heads) -> int:
         return 2 * WIDEST_HEAD // heads.itemsize  # any wider, and the sums would spill
 
-    def source(self, address: Addressing, operand: Operand, box: Extents, length: int | None) -> Rows:
-        return address.rows(operand)  # the walk's boxes end at `length`
+    def source(self, address: Addressing, operand: Operand, box: Extents, length: int | None, is_ragged: bool) -> Rows:
+        return address.rows(operand)  # loads are masked past a box's end
 
     def kernel(self, job: Job) -> object:
         from ninjaless.attention.kernels.portable.backward import key_gradients, query_gradient
@@ -149,6 +155,14 @@ class Portable:
 
     def options(self, config: Config) -> Mapping[str, object]:
         return {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
+
+
+def _decoding_config(gpu: Gpu, rows: int, heads: Heads) -> Config:
+    """The longest steps that leave room for a second block."""
+    block_m = 16 if rows <= 16 or heads.itemsize == 4 else 64
+    configs = (Config(block_m, block_n, 4, stages) for block_n, stages in ((64, 3), (64, 2), (32, 2)))
+    room = max(gpu.shared_memory // 2, 96 * 1024)
+    return next((each for each in configs if _shared_memory(each, heads, Job.FORWARD) <= room), _SMALLEST)
 
 
 def _shared_memory(config: Config, heads: Heads, job: Job) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ninjaless.attention.backends import Problem
+from ninjaless.attention.backends import Problem, Scoring
 from ninjaless.attention.backends.flash.plans import Arguments, Heads, Job, Kernels, walk_argument
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Splits, Triple
@@ -37,23 +37,24 @@ def fill_additional_gradients(kernels: Kernels, problem: Problem, buffers: Buffe
     splits = _split_count(buffers.query, batch * heads * ceil_div(count, 16), longest)
     partials = [grad.new_empty((batch, splits, count, heads, grad.shape[-1]), dtype=torch.float32) for grad in grads]
     with_partials = buffers._replace(key_grad=partials[0], value_grad=partials[1])
-    _additional_gradients(with_partials, kernels, problem.pattern, problem.scale)
+    _additional_gradients(with_partials, kernels, problem.pattern, problem.scoring)
     for grad, partial in zip(grads, partials, strict=True):
         sum_over_query_heads(grad, partial.sum(1))
 
 
 @Planned
-def _additional_gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scale: float) -> Launch:
+def _additional_gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
     """The gradients are [batch, splits, additional keys, heads, dim]."""
     from ninjaless.attention.kernels.portable.backward import additional_gradients
 
-    a = Arguments(gpu, buffers, kernels, pattern, scale, Job.REDUCTION)
+    a = Arguments(gpu, buffers, kernels, pattern, scoring, Job.REDUCTION)
     batch, split_count, key_count, heads, _ = buffers.key_grad.shape
     *_, height, width = lengths = (1, *buffers.query.shape[1:-2])
     key_blocks = ceil_div(key_count, a.config.block_m)
     splits = Splits(
         block_m=Constant(a.config.block_m),
         block_n=Constant(a.config.block_n),
+        is_ragged=Constant(pattern.is_ragged),
         heads=divisor(heads),
         key_blocks=divisor(key_blocks),
         splits=divisor(split_count),
@@ -91,7 +92,7 @@ def fill_bias_gradient(kernels: Kernels, problem: Problem, buffers: Buffers) -> 
     own, visited, first, counts = _KeyBoxes.of(pattern, config)
     splits = _split_count(query, heads * math.prod(counts), ceil_div(math.prod(query.shape[:-2]), math.prod(own)))
     tiles = query.new_empty((splits, heads, *counts, *own, *visited), dtype=torch.float32)
-    _bias_gradient_tiles(buffers._replace(bias_grad=tiles), kernels, pattern, problem.scale)
+    _bias_gradient_tiles(buffers._replace(bias_grad=tiles), kernels, pattern, problem.scoring)
 
     # Lay each axis' boxes end to end: [head, *query, *key]. One offset is then a diagonal.
     joined = tiles.sum(0).permute(0, 4, 5, 6, 1, 7, 2, 8, 3, 9).contiguous()
@@ -107,11 +108,13 @@ def fill_bias_gradient(kernels: Kernels, problem: Problem, buffers: Buffers) -> 
 
 
 @Planned
-def _bias_gradient_tiles(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Neighborhood, scale: float) -> Launch:
+def _bias_gradient_tiles(
+    gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Neighborhood, scoring: Scoring
+) -> Launch:
     """The gradient is [splits, heads, *counts, *own, *visited]."""
     from ninjaless.attention.kernels.portable.bias_gradient import Shifts, bias_gradient_tiles
 
-    a, tiles = Arguments(gpu, buffers, kernels, pattern, scale, Job.REDUCTION), buffers.bias_grad
+    a, tiles = Arguments(gpu, buffers, kernels, pattern, scoring, Job.REDUCTION), buffers.bias_grad
     plan, boxes = pattern.walk(a.config, buffers, False, heads_fastest=True), _KeyBoxes.of(pattern, a.config)
     shifts, (splits, heads) = Triple(*map(Shifts, boxes.first, map(divisor, boxes.counts))), tiles.shape[:2]
     walk = walk_argument(plan, a.config, False), shifts, divisor(splits), plan.programs // heads

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Queries, Rows, Scale, Walk
 from ninjaless.attention.kernels.division import divide
+from ninjaless.attention.kernels.dropout import dropout_rows, dropped_out
 from ninjaless.attention.kernels.hopper.forward import stream_keys
 from ninjaless.attention.kernels.hopper.pipeline import (
     Ring,
@@ -34,7 +35,15 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     times_transposed,
 )
 from ninjaless.attention.kernels.rows import line, load_channels, mask_past_edge
-from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, recompute_weights, store_delta
+from ninjaless.attention.kernels.softmax import (
+    load_delta,
+    load_normalizer,
+    recompute_weights,
+    scaled,
+    store_delta,
+    through_cap,
+)
+from ninjaless.attention.kernels.tables import additional_count
 from ninjaless.runtime.arguments import Divisor
 
 
@@ -61,9 +70,14 @@ def _produce_for_queries(
 
 @gluon.jit
 def _add_to_query_gradient(
-    rings: Rings, step: gl.tensor, k: Shared, weights: gl.tensor, pending: gl.tensor, delta: gl.tensor, total: gl.tensor
+    rings: Rings,
+    step: gl.tensor,
+    k: Shared,
+    weights: gl.tensor,
+    weight_grads: gl.tensor,
+    delta: gl.tensor,
+    total: gl.tensor,
 ) -> gl.tensor:
-    weight_grads = warpgroup_mma_wait(0, deps=[pending])
     release(rings.value, step)
     total = warpgroup_mma(as_operand(weights * (weight_grads - delta[:, None]), k.dtype, k.shape[1]), k, total)
     release(rings.key, step)
@@ -87,6 +101,7 @@ def _consume_as_queries(
     columns = gl.arange(0, walk.block_n, gl.SliceLayout(0, accumulator_layout(walk.block_n)))
     block = walk.locate(walk, gl.program_id(0))
     bounds = walk.row_bounds(walk, block, warpgroup, rows)
+    row_terms = dropout_rows(walk, block, walk.own(walk, block, warpgroup, rows))
     normalizer = load_normalizer(queries.lse, block.batch, block.head, walk.own(walk, block, warpgroup, rows))[:, None]
     ours = walk.own(walk, block, warpgroup, row_numbers(out.width))
     outputs = load_channels(out, block.batch, block.head, ours, channel_numbers(out.width))
@@ -101,19 +116,23 @@ def _consume_as_queries(
         k = acquire(rings.key, step)
         scoring = times_transposed(q, k, True)
         pending = times_transposed(out_grad, acquire(rings.value, step), True)
-        scores = walk.mask(walk, bounds, cursor, columns, warpgroup_mma_wait(1, deps=[scoring]))
-        total = _add_to_query_gradient(
-            rings, step, k, recompute_weights(scores, normalizer, scale), pending, delta, total
+        raw = scaled(warpgroup_mma_wait(1, deps=[scoring]), scale)
+        weights = through_cap(
+            recompute_weights(walk.mask(walk, bounds, cursor, columns, raw), normalizer, scale), raw, scale
         )
+        box = walk.visited(walk, block, cursor, columns)
+        weight_grads = dropped_out(walk, row_terms, box, warpgroup_mma_wait(0, deps=[pending]))
+        total = _add_to_query_gradient(rings, step, k, weights, weight_grads, delta, total)
         cursor = walk.advance(walk, block, cursor)
     if additional.present:
-        for step in range(block.steps, block.steps + gl.cdiv(additional.length, walk.block_n)):
+        count = additional_count(additional, block.batch)
+        for step in range(block.steps, block.steps + gl.cdiv(count, walk.block_n)):
             k = acquire(rings.key, step)
             scoring = times_transposed(q, k, True)
             pending = times_transposed(out_grad, acquire(rings.value, step), True)
-            box = line((step - block.steps) * walk.block_n, additional.length, columns)
+            box = line((step - block.steps) * walk.block_n, count, columns)
             weights = recompute_weights(mask_past_edge(box, warpgroup_mma_wait(1, deps=[scoring])), normalizer, scale)
-            total = _add_to_query_gradient(rings, step, k, weights, pending, delta, total)
+            total = _add_to_query_gradient(rings, step, k, weights, warpgroup_mma_wait(0, deps=[pending]), delta, total)
 
     store_through(q, query_grad, block.batch, block.head, ours, total * scale.whole)
 
@@ -182,9 +201,9 @@ def _consume_as_keys(
     by_column: gl.constexpr = gl.SliceLayout(0, accumulator_layout(walk.block_n))
     columns = gl.arange(0, walk.block_n, by_column)
     block = walk.locate(walk, gl.program_id(0))
-    bounds = walk.row_bounds(
-        walk, block, warpgroup, gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(walk.block_n)))
-    )
+    rows = gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(walk.block_n)))
+    bounds = walk.row_bounds(walk, block, warpgroup, rows)
+    row_terms = dropout_rows(walk, block, walk.own(walk, block, warpgroup, rows))
     k, v = acquire(rings.key, warpgroup), acquire(rings.value, warpgroup)
 
     key_total = gl.zeros([64, width], gl.float32, accumulator_layout(width))
@@ -197,10 +216,13 @@ def _consume_as_keys(
         pending = times_transposed(v, out_grad, True)
         per_query = arrived(scalars, step)
         normalizer = per_query.slice(0, walk.block_n).load(by_column)
-        scores = walk.mask(walk, bounds, cursor, columns, warpgroup_mma_wait(1, deps=[scoring]))
-        weights = recompute_weights(scores, normalizer[None, :], scale)
+        raw = scaled(warpgroup_mma_wait(1, deps=[scoring]), scale)
+        weights = recompute_weights(walk.mask(walk, bounds, cursor, columns, raw), normalizer[None, :], scale)
         delta = per_query.slice(walk.block_n, walk.block_n).load(by_column)
-        score_grads = weights * (warpgroup_mma_wait(0, deps=[pending]) - delta[None, :])
+        box = walk.visited(walk, block, cursor, columns)
+        weight_grads = dropped_out(walk, row_terms, box, warpgroup_mma_wait(0, deps=[pending]))
+        score_grads = through_cap(weights, raw, scale) * (weight_grads - delta[None, :])
+        weights = dropped_out(walk, row_terms, box, weights)
 
         weights, score_grads = as_operand(weights, k.dtype, width), as_operand(score_grads, k.dtype, width)
         value_total = warpgroup_mma(weights, out_grad, value_total, is_async=True)

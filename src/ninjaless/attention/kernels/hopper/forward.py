@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Mapped, Rows, Scale, Walk
 from ninjaless.attention.kernels.division import divide
+from ninjaless.attention.kernels.dropout import dropout_rows, dropped_out
 from ninjaless.attention.kernels.hopper.pipeline import (
     Ring,
     Shared,
@@ -30,7 +31,8 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     times_transposed,
 )
 from ninjaless.attention.kernels.rows import addresses, line, mask_past_edge
-from ninjaless.attention.kernels.softmax import LOWEST, Softmax, log_sum_exp, normalize, online_softmax_step
+from ninjaless.attention.kernels.softmax import LOWEST, Softmax, log_sum_exp, normalize, online_softmax_step, scaled
+from ninjaless.attention.kernels.tables import additional_count
 from ninjaless.runtime.arguments import Divisor
 
 
@@ -57,8 +59,9 @@ def stream_keys(
         fill(value_ring, step, keys.value, block.batch, head, box)
         cursor = walk.advance(walk, block, cursor)
     if additional.present:
-        for step in range(gl.cdiv(additional.length, walk.block_n)):
-            box = line(step * walk.block_n, additional.length, 0)
+        count = additional_count(additional, block.batch)
+        for step in range(gl.cdiv(count, walk.block_n)):
+            box = line(step * walk.block_n, count, 0)
             fill(key_ring, block.steps + step, additional.key, block.batch, head, box)
             fill(value_ring, block.steps + step, additional.value, block.batch, head, box)
 
@@ -81,15 +84,12 @@ def _score(rings: Rings, step: gl.tensor, q: Shared) -> gl.tensor:
 
 
 @gluon.jit
-def _weigh(
-    rings: Rings, step: gl.tensor, softmax: Softmax, weighted: gl.tensor, scores: gl.tensor, scale: Scale
-) -> tuple[Softmax, gl.tensor]:
-    softmax, weights, decay = online_softmax_step(softmax, scores, scale)
+def _weigh(rings: Rings, step: gl.tensor, weighted: gl.tensor, weights: gl.tensor, decay: gl.tensor) -> gl.tensor:
     weighted *= gl.convert_layout(decay, gl.SliceLayout(1, weighted.type.layout))[:, None]
     weights = as_operand(weights, rings.value.tiles.dtype, weighted.shape[1])
     weighted = warpgroup_mma(weights, acquire(rings.value, step), weighted)
     release(rings.value, step)
-    return softmax, weighted
+    return weighted
 
 
 @gluon.jit
@@ -101,6 +101,7 @@ def _consume(
     columns = gl.arange(0, walk.block_n, gl.SliceLayout(0, accumulator_layout(walk.block_n)))
     block = walk.locate(walk, gl.program_id(0))
     bounds = walk.row_bounds(walk, block, warpgroup, rows)
+    row_terms = dropout_rows(walk, block, walk.own(walk, block, warpgroup, rows))
     q = acquire(rings.query, warpgroup)
 
     softmax = Softmax(gl.full([64], LOWEST, gl.float32, by_row), gl.zeros([64], gl.float32, by_row))
@@ -108,17 +109,21 @@ def _consume(
     cursor = walk.start(walk, block)
     for step in range(block.steps):
         if walk.is_seen(walk, bounds, cursor):
-            scores = walk.mask(walk, bounds, cursor, columns, _score(rings, step, q))
-            softmax, weighted = _weigh(rings, step, softmax, weighted, scores, scale)
+            scores = walk.mask(walk, bounds, cursor, columns, scaled(_score(rings, step, q), scale))
+            softmax, weights, decay = online_softmax_step(softmax, scores, scale)
+            weights = dropped_out(walk, row_terms, walk.visited(walk, block, cursor, columns), weights)
+            weighted = _weigh(rings, step, weighted, weights, decay)
         else:
             skip(rings.key, step)
             skip(rings.value, step)
         cursor = walk.advance(walk, block, cursor)
     if additional.present:
-        for step in range(gl.cdiv(additional.length, walk.block_n)):
-            box = line(step * walk.block_n, additional.length, columns)
+        count = additional_count(additional, block.batch)
+        for step in range(gl.cdiv(count, walk.block_n)):
+            box = line(step * walk.block_n, count, columns)
             scores = mask_past_edge(box, _score(rings, block.steps + step, q))
-            softmax, weighted = _weigh(rings, block.steps + step, softmax, weighted, scores, scale)
+            softmax, weights, decay = online_softmax_step(softmax, scores, scale)
+            weighted = _weigh(rings, block.steps + step, weighted, weights, decay)
 
     queries = walk.own(walk, block, warpgroup, rows)
     gl.store(addresses(lse, block.batch, block.head, queries), log_sum_exp(softmax, scale), queries.real)

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
 from ninjaless.attention.kernels.arguments import Mapped, Rows
-from ninjaless.attention.kernels.rows import Box, store_channels
+from ninjaless.attention.kernels.rows import Box, distance, store_channels
 
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.9
 
@@ -54,10 +54,21 @@ def reserve(ring: Ring, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def coordinates(source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> gl.tuple:
+    t, y, x = box.corner.t, box.corner.y, box.corner.x
+    if source.is_ragged:
+        batch = batch * source.batch + distance(box.end, source.tokens)
+        t += source.descriptor.shape[1] - box.end.t
+        y += source.descriptor.shape[2] - box.end.y
+        x += source.descriptor.shape[3] - box.end.x
+    return batch, t, y, x, head * source.head
+
+
+@gluon.jit
 def fill(ring: Ring, turn: gl.tensor, source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> None:
     stage = reserve(ring, turn)
     mbarrier.expect(ring.filled.index(stage), source.descriptor.block_type.nbytes)
-    corner = [batch, box.corner.t, box.corner.y, box.corner.x, head * source.head]
+    corner = coordinates(source, batch, head, box)
     _tma_load(source.descriptor, corner, ring.filled.index(stage), ring.tiles.index(stage))
 
 

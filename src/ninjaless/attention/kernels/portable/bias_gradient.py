@@ -44,7 +44,7 @@ def _overlaps(axis: Axis, span: Span, position: tl.tensor) -> tl.tensor:
 def _clipped_edge(axis: Axis, span: Span, position: tl.tensor, columns: tl.tensor) -> Box:
     offsets = offsets_on(axis.visited, columns)
     box = edge(axis, span, position, span.high, offsets)
-    return Box(box.corner, box.offsets, box.real & (offsets >= span.low - position))
+    return Box(box.corner, box.offsets, box.real & (offsets >= span.low - position), box.end)
 
 
 @triton.jit

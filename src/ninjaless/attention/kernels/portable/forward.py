@@ -7,10 +7,12 @@ import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Rows, Scale, Walk
 from ninjaless.attention.kernels.division import divide
+from ninjaless.attention.kernels.dropout import dropout_rows, dropped_out
 from ninjaless.attention.kernels.portable.bias import mask_and_bias
 from ninjaless.attention.kernels.portable.products import product, raw_scores
 from ninjaless.attention.kernels.rows import addresses, line, load, mask_past_edge, store
 from ninjaless.attention.kernels.softmax import LOWEST, Softmax, log_sum_exp, normalize, online_softmax_step
+from ninjaless.attention.kernels.tables import additional_count
 from ninjaless.runtime.arguments import Divisor
 
 
@@ -31,6 +33,7 @@ def attend(
     key_head = divide(block.head, heads_per_key)[0]
     queries = walk.own(walk, block, 0, rows)
     bounds = walk.row_bounds(walk, block, 0, rows)
+    row_terms = dropout_rows(walk, block, queries)
     q = load(query, block.batch, block.head, queries)
 
     softmax = Softmax(tl.full([walk.block_m], LOWEST, tl.float32), tl.zeros([walk.block_m], tl.float32))
@@ -42,12 +45,14 @@ def attend(
         softmax, weights, decay = online_softmax_step(
             softmax, mask_and_bias(walk, block, bounds, cursor, columns, bias, scores), scale
         )
+        weights = dropped_out(walk, row_terms, box, weights)
         weighted = product(weights, load(keys.value, block.batch, key_head, box), weighted * decay[:, None])
         cursor = walk.advance(walk, block, cursor)
 
     if additional.present:
-        for step in range(tl.cdiv(additional.length, walk.block_n)):
-            box = line(step * walk.block_n, additional.length, columns)
+        count = additional_count(additional, block.batch)
+        for step in range(tl.cdiv(count, walk.block_n)):
+            box = line(step * walk.block_n, count, columns)
             scores = raw_scores(q, load(additional.key, block.batch, key_head, box), scale)
             softmax, weights, decay = online_softmax_step(softmax, mask_past_edge(box, scores), scale)
             weighted = product(weights, load(additional.value, block.batch, key_head, box), weighted * decay[:, None])

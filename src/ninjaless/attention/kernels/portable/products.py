@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import Scale
+from ninjaless.attention.kernels.softmax import scaled
 
 
 @triton.jit
@@ -21,7 +22,4 @@ def row_products(ours: tl.tensor, theirs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def raw_scores(ours: tl.tensor, theirs: tl.tensor, scale: Scale) -> tl.tensor:
-    scores = row_products(ours, theirs)
-    if scale.early is not None:
-        scores *= scale.early
-    return scores
+    return scaled(row_products(ours, theirs), scale)

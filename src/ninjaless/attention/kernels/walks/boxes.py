@@ -10,9 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ninjaless.attention.kernels.arguments import Triple, Walk
+from ninjaless.attention.kernels.arguments import Table, Triple, Walk
 from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.rows import Box
+from ninjaless.attention.kernels.tables import bounded_entry
 from ninjaless.attention.kernels.walks.window import partners
 from ninjaless.runtime.arguments import Divisor
 
@@ -43,6 +44,8 @@ class Boxes(NamedTuple):
     axes: Triple
     inner_heads: Divisor  # the heads count either fastest or slowest; the other divisor is 1
     outer_heads: Divisor
+    lengths: Table  # each sample's on each axis, if they differ
+    rank: tl.constexpr
 
 
 class Span(NamedTuple):
@@ -50,6 +53,7 @@ class Span(NamedTuple):
 
     group: tl.tensor
     size: tl.tensor
+    kernel: tl.tensor  # cut to the size
     origin: tl.tensor
     low: tl.tensor
     high: tl.tensor
@@ -77,8 +81,8 @@ class Bounds(NamedTuple):
 
 
 @triton.jit
-def _partners_of(axis: Axis, size: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return partners(tl.minimum(position, size - 1), size, axis.kernel, axis.stride, axis.causal, axis.inverse)
+def _partners_of(axis: Axis, size: tl.tensor, kernel: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return partners(tl.minimum(position, size - 1), size, kernel, axis.stride, axis.causal, axis.inverse)
 
 
 @triton.jit
@@ -87,36 +91,56 @@ def offsets_on(side: Side, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _place(axis: Axis, program: tl.tensor) -> tuple[tl.tensor, Span, tl.tensor]:
+def _digits(axis: Axis, program: tl.tensor) -> tuple[tl.tensor, tl.tuple]:
     program, group = divide(program, axis.dilation)
     program, block = divide(program, axis.blocks)
-    size = divide(axis.length - group + axis.dilation.value - 1, axis.dilation)[0]
+    return program, (group, block)
+
+
+@triton.jit
+def _place(walk: Walk, axis: Axis, index: tl.constexpr, batch: tl.tensor, digits: tl.tuple) -> tuple[Span, tl.tensor]:
+    """`index` counts the axes from the last."""
+    is_ragged: tl.constexpr = walk.pattern.lengths.data is not None and index < walk.pattern.rank
+    group, block = digits
+    length, kernel = axis.length, axis.kernel
+    if is_ragged:
+        length = bounded_entry(walk.pattern.lengths, batch, walk.pattern.rank - 1 - index, axis.length)
+    size = divide(length - group + axis.dilation.value - 1, axis.dilation)[0]
     origin = block * (axis.warpgroups * axis.own.extent)
-    low = _partners_of(axis, size, origin)[0]
-    high = _partners_of(axis, size, origin + (axis.warpgroups * axis.own.extent - 1))[1]
+    if is_ragged:  # a block in the padding is moved past a group that is not empty
+        origin, size = tl.where(origin < size, origin, size + 1), tl.maximum(size, 1)
+        kernel = tl.minimum(kernel, size)
+    low = _partners_of(axis, size, kernel, origin)[0]
+    high = _partners_of(axis, size, kernel, origin + (axis.warpgroups * axis.own.extent - 1))[1]
     steps = 1 if axis.single else (high - low + (axis.visited.extent - 1)) // axis.visited.extent
-    return program, Span(group, size, origin, low, high), steps
+    if is_ragged:
+        steps, high = tl.where(origin < size, steps, 0), tl.where(origin < size, high, low)
+    return Span(group, size, kernel, origin, low, high), steps
 
 
 @triton.jit
 def locate_box(walk: Walk, program: tl.tensor) -> Block:
     program, inner_head = divide(program, walk.pattern.inner_heads)
-    program, x, x_steps = _place(walk.pattern.axes.x, program)
-    program, y, y_steps = _place(walk.pattern.axes.y, program)
-    program, t, t_steps = _place(walk.pattern.axes.t, program)
+    program, x_digits = _digits(walk.pattern.axes.x, program)
+    program, y_digits = _digits(walk.pattern.axes.y, program)
+    program, t_digits = _digits(walk.pattern.axes.t, program)
     batch, outer_head = divide(program, walk.pattern.outer_heads)
+    x, x_steps = _place(walk, walk.pattern.axes.x, 0, batch, x_digits)
+    y, y_steps = _place(walk, walk.pattern.axes.y, 1, batch, y_digits)
+    t, t_steps = _place(walk, walk.pattern.axes.t, 2, batch, t_digits)
     return Block(batch, inner_head + outer_head, t_steps * y_steps * x_steps, t, y, x)
 
 
 @triton.jit
 def edge(axis: Axis, span: Span, first: tl.tensor, end: tl.tensor, offsets: tl.tensor) -> Box:
     """A box on one axis."""
-    return Box(span.group + first * axis.dilation.value, offsets * axis.dilation.value, offsets < end - first)
+    return Box(span.group + first * axis.dilation.value, offsets * axis.dilation.value, offsets < end - first, end)
 
 
 @triton.jit
 def join(t: Box, y: Box, x: Box) -> Box:
-    return Box(Triple(t.corner, y.corner, x.corner), Triple(t.offsets, y.offsets, x.offsets), t.real & y.real & x.real)
+    corner, offsets = Triple(t.corner, y.corner, x.corner), Triple(t.offsets, y.offsets, x.offsets)
+    return Box(corner, offsets, t.real & y.real & x.real, Triple(t.end, y.end, x.end))
 
 
 @triton.jit
@@ -164,7 +188,7 @@ def _visited_edge(axis: Axis, span: Span, position: tl.tensor, columns: tl.tenso
     offsets = offsets_on(axis.visited, columns)
     if clamp:  # repeat the last token, which the mask hides: that is cheaper than predicating the loads
         box = edge(axis, span, position, span.high, tl.minimum(offsets, span.high - position - 1))
-        return Box(box.corner, box.offsets, offsets == offsets)
+        return Box(box.corner, box.offsets, offsets == offsets, box.end)
     else:
         return edge(axis, span, position, span.high, offsets)
 
@@ -181,9 +205,9 @@ def visited_box(walk: Walk, block: Block, cursor: Triple, columns: tl.tensor) ->
 def _axis_bounds(axis: Axis, span: Span, warpgroup: tl.constexpr, rows: tl.tensor) -> Bounds:
     first = _first_owned(axis, span, warpgroup)
     position = tl.minimum(first + offsets_on(axis.own, rows), span.size - 1)
-    low, high = _partners_of(axis, span.size, position)
-    any_low, common_high = _partners_of(axis, span.size, first)
-    common_low, any_high = _partners_of(axis, span.size, first + (axis.own.extent - 1))
+    low, high = _partners_of(axis, span.size, span.kernel, position)
+    any_low, common_high = _partners_of(axis, span.size, span.kernel, first)
+    common_low, any_high = _partners_of(axis, span.size, span.kernel, first + (axis.own.extent - 1))
     return Bounds(position, low, high - low, common_low, common_high, any_low, any_high)
 
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ninjaless.attention.kernels.arguments import Triple, Walk
+from ninjaless.attention.kernels.arguments import Table, Triple, Walk
 from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.rows import Box, line, mask_past_edge
+from ninjaless.attention.kernels.tables import bounded_entry
 from ninjaless.attention.kernels.walks.window import partners
 from ninjaless.runtime.arguments import Divisor
 
@@ -34,6 +35,7 @@ class Runs(NamedTuple):
     text_programs: tl.tensor
     own_end: tl.tensor
     visited_end: tl.tensor
+    text_lengths: Table  # each sample's, if they differ
 
 
 class Place(NamedTuple):
@@ -46,6 +48,7 @@ class Place(NamedTuple):
     x_low: tl.tensor
     x_high: tl.tensor
     last_run: tl.tensor
+    last_run_end: tl.tensor
 
 
 class Block(NamedTuple):
@@ -135,10 +138,17 @@ def locate_run(walk: Walk, program: tl.tensor) -> Block:
     x_low, x_high = _tiles_seen(walk.pattern.axes.x, x, _field(window, 3), walk.inverse)
 
     video = walk.pattern.axes.t.length * walk.pattern.axes.y.length * walk.pattern.axes.x.length
+    own_end, visited_end = walk.pattern.own_end, walk.pattern.visited_end
+    if walk.pattern.text_lengths.data is not None:
+        keys_end = video + bounded_entry(walk.pattern.text_lengths, batch, 0, own_end - video)
+        if walk.inverse:
+            own_end = keys_end
+        else:
+            visited_end = keys_end
     block_rows: tl.constexpr = walk.warpgroups * walk.block_m
     place = Place(
         tl.where(is_text, video + text_block * block_rows, _tile_start(walk, t, y, x) + block * block_rows),
-        tl.where(is_text, walk.pattern.own_end, _tile_start(walk, t, y, x + 1)),
+        tl.where(is_text, own_end, _tile_start(walk, t, y, x + 1)),
         t_low,
         tl.where(is_text, t_low, t_high),
         y_low,
@@ -146,10 +156,9 @@ def locate_run(walk: Walk, program: tl.tensor) -> Block:
         x_low,
         x_high,
         tl.where(is_text, 0, video),
+        visited_end,
     )
-    steps = tl.where(is_text, 0, _boxes_in_window(walk, place)) + _boxes_in(
-        walk, walk.pattern.visited_end - place.last_run
-    )
+    steps = tl.where(is_text, 0, _boxes_in_window(walk, place)) + _boxes_in(walk, visited_end - place.last_run)
     return Block(batch, head, tl.where(place.first < place.end, steps, 0), place)
 
 
@@ -162,7 +171,7 @@ def own_run(walk: Walk, block: Block, warpgroup: tl.constexpr, rows: tl.tensor) 
 def _enter(walk: Walk, place: Place, t: tl.tensor, y: tl.tensor) -> Cursor:
     in_window = t < place.t_high
     position = tl.where(in_window, _tile_start(walk, t, y, place.x_low), place.last_run)
-    return Cursor(t, y, position, tl.where(in_window, _tile_start(walk, t, y, place.x_high), walk.pattern.visited_end))
+    return Cursor(t, y, position, tl.where(in_window, _tile_start(walk, t, y, place.x_high), place.last_run_end))
 
 
 @triton.jit
