@@ -4,9 +4,10 @@ import sys
 import pytest
 
 import ninjaless.compat
+from ninjaless.compat import installation
 from ninjaless.compat.torchsparse import convolution, settings
 
-SERVED = ("natten", "kernels", "st_attn", "fastvideo_kernel", "slangtorch", "torchsparse")
+SERVED = ("natten", "kernels", "st_attn", "fastvideo_kernel", "slangtorch", "torchsparse", "flash_attn")
 
 
 @pytest.fixture
@@ -22,12 +23,34 @@ def enable(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def site_packages(enable, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    monkeypatch.setattr(installation, "site_packages", lambda: folder)
+    sys.path.insert(0, str(folder))
+    return folder
+
+
+@pytest.fixture
 def natten_of(enable):
     def imported(version):
         enable(f"natten=={version}")
         return __import__("natten")
 
     return imported
+
+
+@pytest.fixture
+def flash_attn_of(enable):
+    def imported(version):
+        enable(f"flash-attn=={version}")
+        return __import__("flash_attn")
+
+    return imported
+
+
+@pytest.fixture
+def flash_attn(flash_attn_of):
+    return flash_attn_of("2.8.3")
 
 
 @pytest.fixture

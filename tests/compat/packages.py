@@ -10,6 +10,11 @@ REAL_NATTEN = {
     "natten/__init__.py": "__version__ = 'real'",
     "natten-0.21.7.dist-info/METADATA": "Metadata-Version: 2.1\nName: natten\nVersion: 0.21.7\n",
 }
+FLASH_ATTN_4 = {  # its wheel has no flash_attn/__init__.py
+    "flash_attn/cute/__init__.py": "from flash_attn.cute.interface import NAME",
+    "flash_attn/cute/interface.py": "NAME = 'four'",
+    "flash_attn_4-4.0.0b43.dist-info/METADATA": "Metadata-Version: 2.1\nName: flash-attn-4\nVersion: 4.0.0b43\n",
+}
 FASTVIDEO = {
     "fastvideo_kernel/__init__.py": "from .ops import sliding_tile_attention, video_sparse_attn",
     "fastvideo_kernel/ops.py": "def sliding_tile_attention(): pass\ndef video_sparse_attn(): pass",

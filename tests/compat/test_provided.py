@@ -3,7 +3,6 @@
 import importlib
 import importlib.metadata
 import site
-import sys
 
 import pytest
 import torch
@@ -19,14 +18,6 @@ USES = {
     "st_attn": lambda st: st.sliding_tile_attention(*torch.ones(3, 1, 1, 5, 8), [(1, 1, 1)], 0, False, "1x1x5")[0],
     "torchsparse": lambda ts: ts.SparseTensor(torch.ones(5, 8), torch.arange(20).view(5, 4).int()).F[None],
 }
-
-
-@pytest.fixture
-def site_packages(enable, tmp_path, monkeypatch):
-    (folder := tmp_path / "site-packages").mkdir()
-    monkeypatch.setattr(installation, "site_packages", lambda: folder)
-    sys.path.insert(0, str(folder))
-    return folder
 
 
 def undo(spec):

@@ -22,8 +22,10 @@ class Package(NamedTuple):
     name: str  # as pip knows it
     module: str  # as programs import it
     is_patch: bool  # it stays installed and is patched; otherwise we stand in for it
-    generations: tuple[Generation, ...]  # with several, a SPEC needs a version
+    generations: tuple[Generation, ...]  # with several, a SPEC needs a version, unless `newest_will_do`
     also_patches: tuple[str, ...] = ()  # other modules through which programs get it
+    newest_will_do: bool = False  # on the wrong generation a program fails, and never computes something else
+    guests: tuple[str, ...] = ()  # subpackages that other distributions install in its folder
 
     @property
     def patched(self) -> tuple[str, ...]:
@@ -71,6 +73,20 @@ NATTEN = Package(
 )
 PACKAGES = (
     NATTEN,
+    Package(
+        "flash-attn",
+        "flash_attn",
+        is_patch=False,
+        generations=(
+            _generation("2.6.1 2.6.2 2.6.3", "unpad_input gives four values; _flash_attn_forward takes window_size"),
+            _generation(
+                "2.7.0 2.7.1 2.7.2 2.7.3 2.7.4 2.8.0 2.8.1 2.8.2 2.8.3",
+                "unpad_input gives five; _flash_attn_forward takes window_size_left and window_size_right",
+            ),
+        ),
+        newest_will_do=True,
+        guests=("cute",),  # flash-attn-4
+    ),
     Package("st_attn", "st_attn", is_patch=False, generations=(_generation("0.0.2 0.0.3 0.0.4 0.0.6 0.0.7"),)),
     Package(
         "fastvideo-kernel",
@@ -116,15 +132,15 @@ def resolve(spec: str) -> Served:
     package, requirement = parse(spec)
     if package.is_patch:
         return Served(package, _installed_version(package, requirement))
-    if not requirement.specifier and len(package.generations) > 1:
+    if not requirement.specifier and len(package.generations) > 1 and not package.newest_will_do:
         raise ValueError(
             f"SPEC {spec!r} needs a version, as generations read one call differently:\n{listing(package)}"
         )
     # An exact pin is kept as written, with any local suffix, so that pip counts it as satisfied.
-    pinned = [
-        clause.version for clause in requirement.specifier if clause.operator == "==" and "*" not in clause.version
-    ]
-    for version in [*pinned, *reversed(package.releases)]:
+    named = [clause for clause in requirement.specifier if "*" not in clause.version]
+    pinned = [clause.version for clause in named if clause.operator == "=="]
+    floors = [clause.version for clause in named if clause.operator in (">=", "~=")]  # as in ~=2.7.4.post1
+    for version in [*pinned, *reversed(package.releases), *floors]:
         if requirement.specifier.contains(version) and _is_release(package, version):
             return Served(package, str(Version(version)))
     raise ValueError(f"SPEC {spec!r} matches no release that ninjaless serves:\n{listing(package)}")

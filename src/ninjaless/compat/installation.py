@@ -10,7 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,7 +34,8 @@ def provide(chosen: list[Served]) -> None:
             if not package.is_patch:
                 _refuse_to_overwrite(package)
         texts = {path: text for served in chosen for path, text in files.installed(served).items()}
-        _exchange([path for package, _ in chosen for path in _provided(package)], texts)
+        shared = [package.module for package, _ in chosen if package.guests]
+        _exchange([path for package, _ in chosen for path in _provided(package)], texts, shared)
 
 
 def undo(package: Package) -> bool:
@@ -72,9 +73,14 @@ def _provided(package: Package) -> list[Path]:
         site / package.module: (site / package.module / "__init__.py", files.MARK),
         **{path: (path / "INSTALLER", files.INSTALLER) for path in site.glob(f"{package.module}-*.dist-info")},
     }
-    return [
+    ours = [
         path for path, (file, mark) in marks.items() if file.is_file() and file.read_bytes().startswith(mark.encode())
     ]
+    folder = site / package.module
+    if folder in ours and any((folder / guest).exists() for guest in package.guests):
+        ours.remove(folder)
+        ours += [path for path in (folder / "__init__.py", folder / "__pycache__") if path.exists()]
+    return ours
 
 
 def _refuse_to_overwrite(package: Package) -> None:
@@ -86,17 +92,25 @@ def _refuse_to_overwrite(package: Package) -> None:
                 f"  {join([sys.executable, '-m', 'pip', 'uninstall', package.name])}"
             )
     folder = site_packages() / package.module
-    if folder.exists() and folder not in _provided(package):
+    is_ours = not {folder, folder / "__init__.py"}.isdisjoint(_provided(package))
+    if folder.exists() and not is_ours and not _holds_only_guests(folder, package):
         raise ValueError(f"{folder} exists and is not ninjaless's; move it away first")
 
 
-def _exchange(old: list[Path], texts: dict[str, str]) -> None:
-    """Swap entries of site-packages by renaming, and swap back if any step fails."""
+def _holds_only_guests(folder: Path, package: Package) -> bool:
+    return bool(package.guests) and folder.is_dir() and all(path.name in package.guests for path in folder.iterdir())
+
+
+def _exchange(old: list[Path], texts: dict[str, str], shared: Container[str] = ()) -> None:
+    """Swap entries of site-packages by renaming, and swap back if any step fails. `shared` folders are added to."""
     site, done = site_packages(), []
     with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=site) as scratch:
         files.write(Path(scratch, "new"), texts)
         moves = [(path, Path(scratch, path.name)) for path in old]
-        moves += [(path, site / path.name) for path in Path(scratch).glob("new/*")]
+        for path in Path(scratch).glob("new/*"):
+            place = site / path.name
+            stays = path.name in shared and place.exists() and place not in old
+            moves += [(each, place / each.name) for each in path.iterdir()] if stays else [(path, place)]
         try:
             for source, target in moves:
                 source.rename(target)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -52,9 +53,10 @@ def make(_target, {", ".join(fixed)}):
     return made
 
 
-def populate(package: str, version: str, exports: Sequence[Export]) -> None:
+def populate(package: str, version: str, exports: Sequence[Export], raises: bool = False) -> None:
+    """Importing what is missing logs the reason before Python's own error, or with `raises` puts it in the error."""
     vars(sys.modules[package]).update(__version__=version, __ninjaless__=version)
-    elsewhere = _Elsewhere(package, version, exports)
+    elsewhere = _Elsewhere(package, version, exports, raises)
     sys.modules[package].__getattr__ = elsewhere.explainer("")  # type: ignore[method-assign]
     for export in exports:
         if export.is_in(version):
@@ -78,8 +80,9 @@ def _module(package: str, path: str, elsewhere: _Elsewhere) -> ModuleType:
 class _Elsewhere:
     """Says which releases have a name or module that this one lacks, while `hasattr` and `find_spec` still say no."""
 
-    def __init__(self, package: str, version: str, exports: Sequence[Export]) -> None:
-        self._package, self._version, self._exports = package, version, exports
+    def __init__(self, package: str, version: str, exports: Sequence[Export], raises: bool) -> None:
+        self._package, self._version, self._exports, self._raises = package, version, exports, raises
+        self._guests = [guest for each in catalog.PACKAGES if each.module == package for guest in each.guests]
         self._reported: set[str] = set()
 
     def _as_name(self, inner: str) -> list[Export]:
@@ -90,7 +93,7 @@ class _Elsewhere:
         return [e for e in self._exports if any(f"{path}.".startswith(f"{inner}.") for path in e.modules)]
 
     def _message(self, inner: str) -> str:
-        message = f"ninjaless's {self._package} {self._version} has no {self._package}.{inner}"
+        message = f"ninjaless's stand-in for {self._package} {self._version} has no {self._package}.{inner}"
         holders = self._as_name(inner) + self._as_module(inner)
         for package in catalog.PACKAGES:
             if holders and package.module == self._package:
@@ -98,19 +101,38 @@ class _Elsewhere:
                 message += f". Of the SPECs that have it, ask for the one that the program was written for:\n{specs}"
         return message
 
+    def _served_modules(self) -> str:
+        paths = {path for export in self._exports if export.is_in(self._version) for path in export.modules}
+        return ", ".join(f"{self._package}.{path}" for path in sorted(paths) if path)
+
     def explainer(self, path: str) -> Callable[[str], Any]:
         def missing(name: str) -> Any:
             raise AttributeError(self._message(f"{path}.{name}".lstrip(".")))
 
         return missing
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """`from a import b` discards an AttributeError's message, but then looks for a module `a.b`."""
         package, _, inner = name.partition(".")
         if package != self._package or not inner:
-            return
+            return None
+        if inner.rpartition(".")[0].partition(".")[0] in self._guests:  # what a guest lacks is its own affair
+            return None
+        if inner in self._guests:  # it may be in a folder that ours hides
+            folders = [os.path.join(entry, package) for entry in sys.path]
+            if found := PathFinder.find_spec(name, folders):
+                return found
         if self._as_name(inner) and not self._as_module(inner):
             raise ImportError(self._message(inner), name=name)
-        if inner not in self._reported:  # raising would break a program that only asks whether the module exists
+        if self._raises:
+            if _is_importing():  # with a `name`, `from a import b` would discard this too
+                raise ModuleNotFoundError(f"{self._message(inner)}. Its modules are {self._served_modules()}")
+        elif inner not in self._reported:
             self._reported.add(inner)
             logging.getLogger("ninjaless").warning(self._message(inner))
+        return None
+
+
+def _is_importing() -> bool:
+    """Whether a finder was called for an import. Raising would break a program that only asks if the module exists."""
+    return sys._getframe(3).f_code.co_name == "_find_and_load_unlocked"
