@@ -130,6 +130,23 @@ def test_the_fix_fits_the_system_and_versions():
     )
 
 
+@pytest.mark.parametrize(
+    ("log", "spec"),
+    [
+        ("Collecting flash-attn==2.7.4.post1\nFailed building wheel for flash-attn", "flash-attn==2.7.4.post1"),
+        ("Using cached flash_attn-2.8.3.tar.gz\n/tmp/pip-install-x/flash-attn_5e1f/setup.py", "flash-attn==2.8.3"),
+        ("Failed to build `flash-attn==2.6.3`", "flash-attn==2.6.3"),
+        ("Collecting flash-attn==2.5.8\nbuilding 'flash_attn_2_cuda' extension", "flash-attn"),
+        ("Failed building wheel for flash_attn_3", None),
+        ("Failed building wheel for flash-attn-4", None),
+        ("Requirement already satisfied: flash-attn==2.8.3\nFailed building wheel for other", None),
+    ],
+)
+def test_a_failed_build_of_flash_attn_gets_a_spec_that_is_served(log, spec):
+    (finding,) = explain_text(f"{log}\nOSError: CUDA_HOME environment variable is not set.").findings
+    assert re.findall(r"ninjaless provide (.*)", finding.fix) == [spec] * bool(spec)
+
+
 @pytest.mark.parametrize("separator", ["\n", " "])
 def test_a_cause_is_found_wherever_the_pieces_end(separator, monkeypatch):
     monkeypatch.setattr(reading, "_HEAD", 4096)

@@ -70,8 +70,18 @@ REPLACED = {
     "optimum-quanto": ("quanto_<cuda|cpp>", "quanto/library/extensions"),
     "slangtorch": ("_slangtorch_{name}'", "slangtorch/util/compile", "slangtorch_cache"),
     "torchsparse": ("torchsparse<.|/>backend", "<wheel|install> for torchsparse"),
+    "flash-attn": (  # and not flash-attn-3 or flash-attn-4
+        "<wheel|install> for flash<-|_>attn< |:>",
+        "failed to <download and |>build 'flash<-|_>attn<==| >",
+        "flash_attn_2_cuda",
+        "csrc/flash_attn/",
+        "/flash-attn_{name}/setup.py",
+        "guessing wheel url: */flash_attn-2.",
+    ),
 }
 _PINS = {name: f"{name}<==|-|(| (>{{version}}" for name in ("natten", "torchsparse")}
+_PINS["flash-attn"] = "flash<-|_>attn<==|-|(| (>{release}"
+_OLDEST_SERVED = {"flash-attn": (2, 6, 1)}
 PATTERNS = (
     *_CAPTURING,
     *_TARGETS,
@@ -97,7 +107,9 @@ def facts_from(found: Mapping[str, list[Match]]) -> Facts:
         if value := next((key for key, signs in groups.items() if any(sign in found for sign in signs)), None):
             facts[name] = value
     if pins := found.get(_PINS.get(facts.get("package", ""), "")):
-        facts["package_version"] = pins[0].captures["version"]
+        (version,) = pins[0].captures.values()
+        if versions.release(version, 3) >= _OLDEST_SERVED.get(facts["package"], ()):
+            facts["package_version"] = version
     return facts
 
 

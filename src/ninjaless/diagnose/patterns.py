@@ -23,6 +23,7 @@ CAPTURES = {
     **dict.fromkeys(("cuda_tag", "python_tag"), r"\d{2,3}(?!\d)"),
     **dict.fromkeys(("arch", "target"), r"\d{2,3}[af]?"),
     **dict.fromkeys(("library", "module", "name"), _NAME),
+    "release": r"\d{1,2}\.\d{1,2}\.\d{1,2}(?:\.post\d{1,2})?",
     "msvc": r"\d\d(?!\d)",
     "header": r"[a-z0-9_][a-z0-9_./\\+-]{0,120}",
     "symbol": r"[a-z0-9_]{3,600}",

@@ -12,8 +12,8 @@ _FIRST_TOOLKIT |= {120: "12.8", 103: "12.9", 121: "12.9", 88: "13.0", 110: "13.0
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by the toolkit's major version
 
 
-def release(version: object) -> Release:
-    return tuple(map(int, re.findall(r"\d+", str(version or ""))[:2]))
+def release(version: object, parts: int = 2) -> Release:
+    return tuple(map(int, re.findall(r"\d+", str(version or ""))[:parts]))
 
 
 def newest_gcc(cuda: Release) -> int:
