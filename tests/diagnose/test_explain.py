@@ -22,6 +22,7 @@ subprocess.CalledProcessError: Command '['ninja', '-v']' returned non-zero exit 
 RuntimeError: Error compiling objects for extension
   error: subprocess-exited-with-error
 """
+EARLY = "Getting requirements to build wheel did not run successfully."
 HERRINGS = """UserWarning: TORCH_CUDA_ARCH_LIST is not set, all archs for visible cards are included for compilation.
 UserWarning: There are no g++ version bounds defined for CUDA version 12.4
 UserWarning: The detected CUDA version (12.4) has a minor version mismatch with the version that was used to compile PyTorch (12.1).
@@ -137,6 +138,8 @@ def test_the_fix_fits_the_system_and_versions():
         ("Using cached flash_attn-2.8.3.tar.gz\n/tmp/pip-install-x/flash-attn_5e1f/setup.py", "flash-attn==2.8.3"),
         ("Failed to build `flash-attn==2.6.3`", "flash-attn==2.6.3"),
         ("Collecting flash-attn==2.5.8\nbuilding 'flash_attn_2_cuda' extension", "flash-attn"),
+        (f"Downloading other-1.0.tar.gz\nDownloading flash_attn-2.8.3.tar.gz\n{EARLY}", "flash-attn==2.8.3"),
+        (f"Downloading flash_attn-2.8.3.tar.gz\nDownloading other-1.0.tar.gz\n{EARLY}", None),
         ("Failed building wheel for flash_attn_3", None),
         ("Failed building wheel for flash-attn-4", None),
         ("Requirement already satisfied: flash-attn==2.8.3\nFailed building wheel for other", None),

@@ -82,10 +82,15 @@ REPLACED = {
 _PINS = {name: f"{name}<==|-|(| (>{{version}}" for name in ("natten", "torchsparse")}
 _PINS["flash-attn"] = "flash<-|_>attn<==|-|(| (>{release}"
 _OLDEST_SERVED = {"flash-attn": (2, 6, 1)}
+# When setup.py fails before it builds anything, pip names no package. It is the one whose source came last.
+_SOURCE = "{name}.tar.gz"
+_EARLY_FAILURE = "<requirements to build wheel|setup.py egg_info|metadata (pyproject.toml)> did not run successfully"
 PATTERNS = (
     *_CAPTURING,
     *_TARGETS,
     _STANDARDS,
+    _SOURCE,
+    _EARLY_FAILURE,
     *_PINS.values(),
     *(p for group in (_SYSTEMS, REPLACED) for signs in group.values() for p in signs),
 )
@@ -106,11 +111,20 @@ def facts_from(found: Mapping[str, list[Match]]) -> Facts:
     for name, groups in (("system", _SYSTEMS), ("package", REPLACED)):
         if value := next((key for key, signs in groups.items() if any(sign in found for sign in signs)), None):
             facts[name] = value
+    if (failed := _failed_early(found)) in _PINS:
+        facts.setdefault("package", failed)
     if pins := found.get(_PINS.get(facts.get("package", ""), "")):
         (version,) = pins[0].captures.values()
         if versions.release(version, 3) >= _OLDEST_SERVED.get(facts["package"], ()):
             facts["package_version"] = version
     return facts
+
+
+def _failed_early(found: Mapping[str, list[Match]]) -> str:
+    failure = found[_EARLY_FAILURE][0].position if _EARLY_FAILURE in found else -1
+    sources = sorted((each.position, each.captures["name"]) for each in found.get(_SOURCE, ()))
+    earlier = [name for position, name in sources if position < failure]
+    return earlier[-1].rpartition("-")[0].lower().replace("_", "-") if earlier else ""
 
 
 def described(facts: Facts) -> dict[str, str]:
