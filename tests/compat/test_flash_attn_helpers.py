@@ -41,13 +41,15 @@ def test_turning_packed_sequences_and_back(flash_attn, device):
 
 def test_turning_in_place_leaves_a_saved_sibling_usable(flash_attn):
     weight, (cos, sin) = torch.randn(3, 1, 5, 2, 8, requires_grad=True), reference.rotary_tables("cpu", 5, 4)
-    grads = []
-    for inplace in (False, True):
+    turn = flash_attn.layers.rotary.apply_rotary_emb
+
+    def loss(inplace):
         q, k, v = (weight * 2).unbind()
-        squared = v.square()
-        q, k = (flash_attn.layers.rotary.apply_rotary_emb(x, cos, sin, inplace=inplace) for x in (q, k))
-        grads += torch.autograd.grad((q * k * squared).sum(), weight)
-    assert torch.equal(*grads)
+        return (v.square() * turn(q, cos, sin, inplace=inplace) * turn(k, cos, sin, inplace=inplace)).sum()
+
+    expected = torch.autograd.grad(loss(False), weight)
+    for each in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(torch.autograd.grad(each(True), weight), expected)
 
 
 @pytest.mark.parametrize("form", ["qkv", "grouped", "q and kv"])

@@ -101,7 +101,9 @@ def _check_new(q: Tensor, k_cache: Tensor, k: Any, v: Any, cache_seqlens: Any, c
 def _check_rotary(q: Tensor, cos: Any, sin: Any, capacity: int, appends: bool) -> None:
     if not appends:
         raise ValueError("rotary_cos is given but k is None; give the new k and v, or turn q with apply_rotary_emb")
-    checks.alike(q=q, rotary_cos=cos, rotary_sin=sin)
+    are_tensors = isinstance(cos, Tensor) and isinstance(sin, Tensor)
+    if not (are_tensors and q.dtype == cos.dtype == sin.dtype and q.device == cos.device == sin.device):
+        checks.alike(q=q, rotary_cos=cos, rotary_sin=sin)
     shape = cos.shape
     if len(shape) != 2 or shape[0] < capacity or 2 * shape[1] > q.shape[3]:
         raise ValueError(

@@ -123,7 +123,7 @@ def _overwrite(target: Tensor, values: Tensor) -> None:
 
     So where a gradient is wanted, the in-place functions return a copy, which has the history.
     """
-    (target.detach() if torch.compiler.is_compiling() else target.data).copy_(values.detach())
+    target.data.copy_(values.detach())
 
 
 def _for_tokens(x: Tensor, cos: Tensor, sin: Tensor, offsets: Any, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
