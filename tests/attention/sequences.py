@@ -1,5 +1,6 @@
 """Random problems with lengths: dense attention, and padded batches of local attention. Padding holds NaN."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -282,3 +283,40 @@ def check_cache(call):
 
 
 KINDS = [dense_problem, decoding_problem, padded_neighborhood_problem, padded_text_problem]
+
+
+@contextlib.contextmanager
+def moated(device):
+    """Gives a maker of tensors with NaN around them, and checks at the end that it is still there."""
+    moats = []
+
+    def make(*shape):
+        memory = torch.full((3, *shape), math.nan, dtype=torch.float16, device=device)
+        moats.append(memory[::2])
+        return memory[1].normal_()
+
+    yield make
+    assert all(moat.isnan().all() for moat in moats)
+
+
+def run_with_wild_numbers(make, device):
+    """Offsets, lengths and pages that are negative, huge or out of order. A read outside would bring in NaN."""
+    wild = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+    huge, lowest = 2**31 - 1, -(2**31)
+    q, k, v = (make(70, 1, 64).requires_grad_() for _ in range(3))
+    for ends, are_in_order in (([lowest, -3, 40, 99, huge], True), ([60, huge, 5, lowest, 30], False)):
+        out = attention.dense_attention(q, k, v, query_offsets=wild(ends), key_offsets=wild(ends), is_causal=True)
+        results = out, *torch.autograd.grad(out, (q, k, v), torch.ones_like(out))
+        assert not are_in_order or all(each.isfinite().all() for each in results)  # otherwise rows go unwritten
+
+    q, new, angles = make(3, 2, 2, 64), make(3, 2, 1, 64), make(4, 32)
+    for leading, table in (((3, 128), None), ((2, 128), wild([[-1, 2], [huge, 0], [1, lowest]]))):
+        caches = make(*leading, 1, 64), make(*leading, 1, 64)
+        options = {"new_keys": new, "new_values": new, "page_table": table, "rotary": (angles, angles)}
+        assert attention.cached_attention(q, *caches, wild([huge, lowest, 127]), **options).isfinite().all()
+
+    x, lengths = make(2, 5, 6, 1, 64), wild([[huge, 3], [lowest, 9]])
+    more = {"additional_keys": x[:, 0], "additional_values": x[:, 1], "additional_lengths": wild([huge, -1])}
+    assert attention.neighborhood_attention(x, x, x, 3, lengths=lengths, **more).isfinite().all()
+    x, video = make(2, 1, 30, 64), {"canvas": (1, 4, 6), "tile": (1, 2, 3)}
+    assert attention.sliding_tile_attention(x, x, x, 1, **video, text_length=wild([huge, lowest])).isfinite().all()

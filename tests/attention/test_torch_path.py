@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ninjaless.attention import neighborhood_attention, sliding_tile_attention
-from ninjaless.attention.backends import pytorch
+from ninjaless.attention.backends import Scoring, pytorch
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.patterns.chunks import Budget
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
@@ -55,7 +55,7 @@ def test_work_grows_linearly_with_tokens():
     def operations(side):
         q = torch.empty(1, side, side, 2, 32, device="meta")
         with FlopCounterMode(display=False) as counter:
-            pytorch.forward(Neighborhood((Axis(side, 7),) * 2), Buffers(q, q, q), 1.0)
+            pytorch.forward(Neighborhood((Axis(side, 7),) * 2), Buffers(q, q, q), Scoring(1.0))
         return counter.get_total_flops()
 
     assert operations(512) == 16 * operations(128) > 0

@@ -27,6 +27,11 @@ class Buffers(NamedTuple):
     additional_keys_grad: Buffer = None
     additional_values_grad: Buffer = None
     delta: Buffer = None
+    lse_copy: Buffer = None  # these four serve `kernels/portable/query_sums.py`
+    extremes: Buffer = None
+    bounds: Buffer = None
+    query_sums: Buffer = None
+    taken: Buffer = None  # as in `kernels.arguments.Queue`
     pattern_tensors: Buffer = ()  # a tuple of them, such as lengths or lists of blocks; they get no gradient
 
 

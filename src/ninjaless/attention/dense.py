@@ -170,10 +170,11 @@ class Dense(NamedTuple):
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.scale, self.softcap, self.deterministic)
+        return Scoring(self.scale, self.softcap, self.dropout, self.deterministic)
 
     def pattern(self, buffers: Buffers) -> Band:
-        return band(buffers, self.left, self.right, self.aligns_last, self.appended, self.dropout, self.scoring.unit)
+        sides = {"left": self.left, "right": self.right, "aligns_last": self.aligns_last}
+        return band(buffers, **sides, appended=self.appended, dropout=self.dropout, score_unit=self.scoring.unit)
 
     def of_heads(self, heads: slice) -> Dense:
         return self
@@ -183,7 +184,8 @@ def _with_batch_axes(buffers: Buffers) -> Buffers:
     """Packed sequences, and a pool of pages, are each one sample."""
     if not buffers.pattern_tensors:
         return buffers
-    tensors, names = BandTensors(*buffers.pattern_tensors), []
+    tensors = BandTensors(*buffers.pattern_tensors)
+    names: list[str] = []
     if tensors.query_offsets is not None:
         names += "query", "out", "lse", "out_grad", "lse_grad", "query_grad"
     if tensors.key_offsets is not None or tensors.page_table is not None:
@@ -244,10 +246,15 @@ def _checked_sequences(inputs: DenseInputs) -> int:
     checks.shaped(
         "k", k, [*(leading if pages is None else ["pages", "page size"]), "key heads", q.shape[-1]], "to match q"
     )
-    shapes = {"key_offsets": [count + 1], "key_starts": [count], "key_lengths": [count], "page_table": [count, "pages"]}
+    shapes: dict[str, list[int | str]] = {
+        "key_offsets": [count + 1],
+        "key_starts": [count],
+        "key_lengths": [count],
+        "page_table": [count, "pages"],
+    }
     for name, shape in shapes.items():
         if (tensor := getattr(inputs, name)) is not None:
-            checks.table(name, tensor, q, shape, f"as there are {count} sequences")
+            checks.table(name, tensor, q, shape, "to match the number of sequences in q")
     longest = max(q.shape[-3], k.shape[-3] * (1 if pages is None else pages.shape[1]))
     if longest > UNBOUNDED:
         raise ValueError(f"q or k has {longest} tokens; split the call, so that each has at most 2**29")

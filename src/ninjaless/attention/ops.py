@@ -129,7 +129,7 @@ class Attention(Op[Any, Any, Results]):
     def flops(self, inputs: Inputs, settings: Settings) -> int:
         return _flops(*self._posed(inputs, settings), key_products=1, value_products=1)
 
-    def gradients(self, inputs: Inputs, settings: Any, needed: Container[str], *results: Any) -> Gradients:
+    def gradients(self, inputs: Any, settings: Any, needed: Container[str], *results: Any) -> Gradients:
         out, lse, out_grad, lse_grad = results
         of_keys = "key" in needed or "value" in needed
         of_additional = "additional_keys" in needed or "additional_values" in needed

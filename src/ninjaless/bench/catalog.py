@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ninjaless.bench import attention, attention_sweep, first_calls, jit, models, quant, sparse
+from ninjaless.bench import attention, attention_sweep, dense, first_calls, jit, models, quant, sparse
 from ninjaless.bench.cases import Case
 
 
 def families(mask_strategy: Path | None, scans: Sequence[Path]) -> dict[str, Callable[[], list[Case]]]:
     return {
         "attention": lambda: attention.cases(mask_strategy),
+        "dense": dense.cases,
         "quant": quant.cases,
         "sparse": lambda: sparse.cases(*scans[:1]),
         "jit": jit.cases,

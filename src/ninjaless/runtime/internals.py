@@ -215,6 +215,29 @@ def gluon_source() -> Any:
     return GluonASTSource
 
 
+@functools.cache
+def gluon_tma_add() -> Any:
+    """Gluon's TMA copy that adds to global memory. Without it, attention's backward pass makes seven products."""
+    try:
+        from triton.experimental.gluon.language.nvidia.hopper import tma
+
+        if hasattr(tma, "async_atomic_add"):
+            return tma.async_atomic_add
+        from triton._C.libtriton import gluon_ir, ir  # older releases have the operation, with no name in Python
+        from triton.experimental.gluon.language._core import builtin
+
+        create, kind = gluon_ir.GluonOpBuilder.create_async_tma_reduce, ir.DESCRIPTOR_REDUCE_KIND.ADD
+    except (ImportError, AttributeError):
+        return None
+
+    @builtin
+    def async_atomic_add(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -> None:
+        indices = _semantic._convert_to_ir_values(corner, require_i64=False)
+        create(_semantic.builder, kind, descriptor.handle, indices, source.handle)
+
+    return async_atomic_add
+
+
 def triton_compile(scratch: str, *arguments: object) -> Any:
     """`triton.compile`, with the folder `scratch` in place of Triton's cache.
 

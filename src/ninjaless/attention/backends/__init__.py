@@ -16,6 +16,7 @@ class Scoring(NamedTuple):
 
     scale: float
     softcap: float = 0.0  # if not 0, each scaled score s becomes softcap * tanh(s / softcap)
+    dropout: float = 0.0  # the pattern says which weights
     deterministic: bool = True
 
     @property

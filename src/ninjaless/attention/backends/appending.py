@@ -13,9 +13,9 @@ from ninjaless.attention.backends.flash.plans import Addressing
 from ninjaless.attention.backends.pytorch import precise
 from ninjaless.attention.kernels.arguments import Keys, table
 from ninjaless.runtime import device
-from ninjaless.runtime.arguments import Launch
+from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu
-from ninjaless.runtime.plans import Planned, ceil_div, constants, divisor
+from ninjaless.runtime.plans import Planned, ceil_div, divisor
 
 _HEADS_AT_ONCE = 8
 
@@ -85,13 +85,22 @@ def _append(gpu: Gpu, operands: Sequence[Any], rotary: Rotary) -> Launch:
         (max(queries, new), ceil_div(heads, _HEADS_AT_ONCE)) if cos else (new, ceil_div(key_heads, _HEADS_AT_ONCE))
     )
     page_count, page_size = key_cache.shape[:2]
-    room = page_size * (pages.shape[1] if pages else 1)
     counts = Counts(
-        *constants(_HEADS_AT_ONCE),
-        *map(divisor, (groups, tokens, page_size)),
-        *(queries, heads, new, key_heads, page_count, room),
+        heads_at_once=Constant(_HEADS_AT_ONCE),
+        head_groups=divisor(groups),
+        tokens=divisor(tokens),
+        page_size=divisor(page_size),
+        queries=queries,
+        query_heads=heads,
+        new_keys=new,
+        key_heads=key_heads,
+        pages=page_count,
+        room=page_size * (pages.shape[1] if pages else 1),
     )
-    angles = Angles(*constants(*rotary), table(cos), table(sin), *(cos.shape if cos else (0, 0)))
+    positions, pair_count = cos.shape if cos else (0, 0)
+    angles = Angles(
+        Constant(rotary.interleaved), Constant(rotary.queries_advance), table(cos), table(sin), positions, pair_count
+    )
     pairs = Keys(rows(new_keys), rows(new_values)), Keys(rows(key_cache), rows(value_cache))
     arguments = counts, table(lengths), table(pages), angles, rows(query), rows(turned), *pairs
     return Launch(append_to_cache, batch * tokens * groups, arguments, {"num_warps": 4})

@@ -55,13 +55,14 @@ class Walk(NamedTuple):
     visited: tl.constexpr  # (walk, block, cursor, columns) -> the Box at the cursor
     is_seen: tl.constexpr  # (walk, bounds, cursor) -> false if this warpgroup may skip the box
     mask: tl.constexpr  # (walk, bounds, cursor, columns, scores) -> the scores, with minus infinity for hidden pairs
+    pattern: tl.tuple  # the arguments that only these functions read
+    dropout: Dropout
     inverse: tl.constexpr
     block_m: tl.constexpr  # as in `Config`
     block_n: tl.constexpr
     warpgroups: tl.constexpr
     stages: tl.constexpr
-    dropout: Dropout
-    pattern: tl.tuple  # the arguments that only these functions read
+    registers: tl.constexpr
 
 
 class Triple(NamedTuple):
@@ -95,7 +96,14 @@ class Mapped(NamedTuple):
     head: tl.tensor  # stride
     is_ragged: tl.constexpr
     batch: tl.tensor  # if so, the other strides, in steps of the first axis
-    tokens: Triple
+    tokens: tl.tuple
+
+
+class Queue(NamedTuple):
+    """The work of a persistent kernel: a thread block starts on its own program, and then takes the next one free."""
+
+    taken: tl.tensor  # a counter that starts at 0; None if there is a thread block for each program
+    programs: tl.tensor
 
 
 class Scale(NamedTuple):

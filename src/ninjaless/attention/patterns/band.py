@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -166,12 +166,12 @@ class Band(NamedTuple):
         return plan._replace(dropout=Dropout(*seed, dropout.threshold(self.dropout), dropout.gain(self.dropout)))
 
 
-def band(buffers: Buffers, *settings: object) -> Band:
+def band(buffers: Buffers, **settings: Any) -> Band:
     """`settings` are the fields before `queries`."""
     tensors, count = BandTensors(*buffers.pattern_tensors), max(sequence_count(buffers), 1)
     queries, keys, pages = buffers.query.shape[1], _room(buffers), tensors.page_table
     return Band(
-        *settings,  # type: ignore[arg-type]
+        **settings,
         queries=queries if tensors.query_offsets is None else ceil_div(queries, count),
         keys=keys if tensors.key_offsets is None else ceil_div(keys, count),
         is_ragged=any(each is not None for each in tensors[:5]),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ninjaless.attention.buffers import Buffers
-from ninjaless.attention.kernels.arguments import Triple, table
+from ninjaless.attention.kernels.arguments import NO_TABLE, Triple, table
 from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Budget, Chunk, window_chunks
 from ninjaless.runtime.arguments import Constant
@@ -192,10 +192,15 @@ class Neighborhood(NamedTuple):
         heads_fastest |= self.volume < SMALL_WINDOW and query.live_strides[-2] <= min(query.strides[1:-2])
         inner, outer = (divisor(query.shape[-2]), ONE) if heads_fastest else (ONE, divisor(query.shape[-2]))
         arguments = boxes.Boxes(
-            Constant(ever_whole), Triple(*axes), inner, outer, table(lengths), Constant(len(self.axes))
+            Constant(ever_whole),
+            Triple(*axes),
+            inner,
+            outer,
+            table(lengths) if lengths else NO_TABLE,
+            Constant(len(self.axes)),
         )
         plan = WalkPlan(boxes.FUNCTIONS, arguments, programs, shapes.own, shapes.visited)
-        return plan._replace(additional_lengths=table(additional_lengths))
+        return plan._replace(additional_lengths=table(additional_lengths)) if additional_lengths else plan
 
 
 def _typical(axis: Axis) -> Axis:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ninjaless.attention.buffers import Buffers
-from ninjaless.attention.kernels.arguments import Triple, table
+from ninjaless.attention.kernels.arguments import NO_TABLE, Triple, table
 from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Budget, Chunk, window_chunks
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
@@ -138,7 +138,7 @@ class SlidingTiles(NamedTuple):
             text_programs=batch * heads * text_blocks,
             own_end=own_end,
             visited_end=visited_end,
-            text_lengths=table(buffers.pattern_tensors[0] if self.is_ragged else None),
+            text_lengths=table(buffers.pattern_tensors[0]) if self.is_ragged else NO_TABLE,
         )
         programs = batch * heads * (text_blocks + math.prod(self.grid) * blocks_per_tile)
         return WalkPlan(runs.FUNCTIONS, arguments, programs, (1, 1, config.block_m), (1, 1, config.block_n))

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ninjaless.attention import checks, neighborhood_attention
+from ninjaless.attention import checks, dense
+from ninjaless.attention.backends.flash.plans import WIDEST_HEAD
 from ninjaless.compat.natten.arguments import plain
+from ninjaless.runtime import device, internals
+from ninjaless.runtime.ops import autocast
 
 
 def attention(
@@ -26,18 +29,24 @@ def attention(
     checks.shaped("query", query, ["batch", "tokens", "heads", "dim"], "with heads last")
     checks.shaped("key", key, [query.shape[0], "tokens", "key heads", query.shape[3]], "to match query")
     checks.shaped("value", value, [*key.shape[:3], "value dim"], "to match key")
-    query_lengths, key_lengths = _lengths(packing, "Q", query), _lengths(packing, "KV", key)
-    if len(query_lengths) != len(key_lengths):
-        raise ValueError(
-            f"there are {len(query_lengths)} query sequences and {len(key_lengths)} of keys; give both alike"
-        )
-    attend = _with_lse if return_lse else _without_lse
-    sequences = zip(
-        *(_unpacked(*pair) for pair in ((query, query_lengths), (key, key_lengths), (value, key_lengths))), strict=True
-    )
-    results = [attend(q, k, v, plain(scale) or None, bool(is_causal)) for q, k, v in sequences]
-    out, *lse = (_packed(pieces, query.shape[1]) for pieces in zip(*results, strict=True))
-    return (out, lse[0]) if return_lse else out
+    query, key, value = autocast(query, key, value)
+    options = dense.Options(bool(is_causal), align="first", scale=plain(scale) or None)
+    if any(
+        packing.get(f"{name}_{side}") is not None for name in ("seqlens", "cumulative_seqlen") for side in ("Q", "KV")
+    ):
+        offsets = _offsets(packing, "Q", query), _offsets(packing, "KV", key)
+        if offsets[0].numel() != offsets[1].numel():
+            counts = [each.numel() - 1 for each in offsets]
+            raise ValueError(f"there are {counts[0]} query sequences and {counts[1]} of keys; give both alike")
+        # Samples are packed alike, so they can count as heads.
+        q, k, v = (each.transpose(0, 1).flatten(1, 2) for each in (query, key, value))
+        results = dense.attend(q, k, v, dense.Sequences(*offsets), options)
+        out, lse = (each.unflatten(1, (-1, query.shape[2])).transpose(0, 1).contiguous() for each in results)
+    elif return_lse or _has_kernel(query):
+        out, lse = dense.attend(query, key, value, dense.Sequences(), options)
+    else:
+        return _scaled_dot_product(query, key, value, options.scale, options.is_causal)
+    return (out, lse) if return_lse else out
 
 
 def generate_varlen_parameters(
@@ -53,54 +62,38 @@ def generate_varlen_parameters(
         raise ValueError(
             f"seqlens_Q is {seqlens_Q} and seqlens_KV is {seqlens_KV}; give both, with one length for each sequence"
         )
-    query_ends, key_ends = (torch.nn.functional.pad(side.cumsum(0, dtype=torch.int32), (1, 0)) for side in sides)
+    query_ends, key_ends = map(_cumulative, sides)
     return query_ends, key_ends, int(sides[0].max()), int(sides[1].max())
 
 
-def _lengths(packing: dict[str, Any], side: str, tensor: Tensor) -> list[int]:
+def _offsets(packing: dict[str, Any], side: str, tensor: Tensor) -> Tensor:
     lengths, cumulative = packing.get(f"seqlens_{side}"), packing.get(f"cumulative_seqlen_{side}")
     if cumulative is not None:
-        return torch.as_tensor(cumulative).diff().tolist()
-    return [tensor.shape[1]] if lengths is None else torch.as_tensor(lengths).tolist()
+        return torch.as_tensor(cumulative, device=tensor.device)
+    return _cumulative(torch.as_tensor([tensor.shape[1]] if lengths is None else lengths, device=tensor.device))
 
 
-def _unpacked(tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
-    return tensor[:, : sum(lengths)].split(lengths, 1)
+def _cumulative(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
-def _packed(pieces: Sequence[Tensor], length: int) -> Tensor:
-    """Rows after the last sequence are zero."""
-    first, spare = pieces[0], length - sum(piece.shape[1] for piece in pieces)
-    if len(pieces) == 1 and not spare:
-        return first.contiguous()
-    return torch.cat([*pieces, first.new_zeros(first.shape[0], spare, *first.shape[2:])], 1)
+def _has_kernel(query: Tensor) -> bool:
+    """Whether one of our 16-bit kernels takes it. PyTorch's attention is quicker than our PyTorch path."""
+    return query.is_cuda and query.itemsize == 2 and query.shape[-1] <= WIDEST_HEAD and _runs_triton(query.device)
 
 
-def _without_lse(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> tuple[Tensor]:
+@internals.while_tracing
+def _runs_triton(where: torch.device) -> bool:
+    return device.triton_obstacle(where) is None
+
+
+def _scaled_dot_product(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Tensor:
     group = q.shape[2] // k.shape[2]
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    return (torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale).transpose(1, 2),)
-
-
-def _with_lse(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> tuple[Tensor, ...]:
-    """PyTorch's attention keeps its lse to itself, so this uses a window as long as the sequence."""
-    queries, keys = q.shape[1], k.shape[1]
-    if not queries or not keys:
-        return q.new_zeros(*q.shape[:3], v.shape[3]), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
-    if queries == keys or (causal and queries < keys):
-        k, v = k[:, :queries], v[:, :queries]
-        return neighborhood_attention(q, k, v, queries, is_causal=causal, scale=scale, return_lse=True)
-    if causal:
-        halves = _with_lse(q[:, :keys], k, v, scale, True), _with_lse(q[:, keys:], k, v, scale, False)
-        return tuple(torch.cat(pair, 1) for pair in zip(*halves, strict=True))
-    # Unequal lengths: all keys are additional ones, and the bias hides the window's single key.
-    unseen_k, unseen_v = (t.new_zeros(()).expand(t.shape[0], queries, *t.shape[2:]) for t in (k, v))
-    hidden = q.new_full((q.shape[2], 1), -torch.inf, dtype=torch.float32)
-    return neighborhood_attention(
-        q, unseen_k, unseen_v, 1, scale=scale, bias=hidden, additional_keys=k, additional_values=v, return_lse=True
-    )
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+    return out.transpose(1, 2).contiguous()
 
 
 def merge_attentions(outputs: Sequence[Tensor], lse_tensors: Sequence[Tensor], **_: Any) -> tuple[Tensor, Tensor]:

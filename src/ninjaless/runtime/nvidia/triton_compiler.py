@@ -106,11 +106,21 @@ def _specialization(arguments: tuple[object, ...]) -> tuple[tuple[object, ...], 
 
 
 def _check_nesting(arguments: tuple[object, ...], constants: dict[Place, object]) -> None:
-    """For the same reason, a tuple with leaves of its own and constants further down needs a constant of its own."""
-    with_leaves = {path[:-1] for path, _ in leaves(arguments) if len(path) > 1}
-    above_constants = {path[:depth] for path in constants for depth in range(len(path))}
-    if stale := (with_leaves & above_constants) - {path[:-1] for path in constants}:
-        raise TypeError(f"the argument tuples at {sorted(stale)} need a constant field, or Triton 3.6 mistypes them")
+    """For the same reason, a tuple with leaves of its own and constants further down needs a constant of its own.
+
+    In a call Triton sets the constants in field order, so that one must follow any field that mixes values with them.
+    """
+    with_values = {path[:-1] for path, _ in leaves(arguments) if path not in constants}
+    with_constants = {path[:-1] for path in constants}
+    with_leaves = (with_values | with_constants) - {()}
+    stale = (with_leaves & {path[:depth] for path in constants for depth in range(len(path))}) - with_constants
+    for mixed in with_values & with_constants:
+        if mixed[:-1] in with_leaves and not any(path[:-1] == mixed[:-1] and path > mixed for path in constants):
+            stale.add(mixed[:-1])
+    if stale:
+        raise TypeError(
+            f"the argument tuples at {sorted(stale)} need a last constant field, or Triton 3.6 mistypes them"
+        )
 
 
 def _type_name(leaf: Leaf) -> str:

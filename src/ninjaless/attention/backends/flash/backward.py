@@ -28,6 +28,9 @@ class BackwardKernels(Kernels, Protocol):
     def can_stream(self, tensor: Tensor) -> bool:
         """Whether it reads this layout well."""
 
+    def prepare_gradients(self, problem: Problem, sample: Buffers) -> Fill:
+        """For buffers that it can stream, with heads last, and a dK and dV for each query head."""
+
 
 @Planned
 def _query_gradient(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
@@ -68,42 +71,55 @@ def prepare_backward(kernels: BackwardKernels, problem: Problem, sample: Buffers
     return fill_in_slices
 
 
-def _prepare_slice(kernels: BackwardKernels, problem: Problem, sample: Buffers) -> Fill:
-    pattern, scoring, query_heads = problem.pattern, problem.scoring, sample.query.shape[-2]
-    # After a sum(), for one, the output's gradient is a single broadcast element.
-    copies_out_grad = not kernels.can_stream(sample.out_grad)
-    has_key_grads = sample.key_grad is not None
-    is_gqa = has_key_grads and query_heads != sample.key.shape[-2]
-
-    def with_scratch(buffers: Buffers, device: torch.device | None = None) -> Buffers:
-        scratch = {"delta": torch.empty_like(buffers.lse, device=device)}
-        if copies_out_grad:
-            scratch["out_grad"] = torch.empty_like(buffers.out, device=device).copy_(buffers.out_grad)
-        if is_gqa:  # the kernel writes one for each query head
-            for name, grad in (("key_grad", buffers.key_grad), ("value_grad", buffers.value_grad)):
-                scratch[name] = grad.new_empty((*grad.shape[:-2], query_heads, grad.shape[-1]))
-        return buffers._replace(**scratch)
-
-    future = with_scratch(sample, torch.device("meta"))
-    launches = [_query_gradient.prepare(future, kernels, pattern, scoring)]  # first, since it stores delta
-    if has_key_grads:
-        config = kernels.config(gpu_of(sample.query.device), pattern, heads := Heads.of(sample), Job.KEY_GRADIENTS)
+def prepare_two_passes(kernels: BackwardKernels, problem: Problem, sample: Buffers) -> Fill:
+    """The query's gradient, which also stores delta; then the keys'; then those that are reductions."""
+    pattern, scoring, heads = problem.pattern, problem.scoring, Heads.of(sample, problem.scoring)
+    future = sample._replace(delta=torch.empty_like(sample.lse, device="meta"))
+    launches = [_query_gradient.prepare(future, kernels, pattern, scoring)]
+    if sample.key_grad is not None:
+        config = kernels.config(gpu_of(sample.query.device), pattern, heads, Job.KEY_GRADIENTS)
         # Scoring twice costs less than sums that spill.
         at_once = config.block_m * (heads.dim + heads.value_dim) <= _MOST_SUMS * 32 * config.warps
         passes = [future] if at_once else [future._replace(value_grad=None), future._replace(key_grad=None)]
         launches += [_key_gradients.prepare(each, kernels, pattern, scoring) for each in passes]
 
     def fill(buffers: Buffers) -> None:
-        working = with_scratch(buffers)
-        pattern.clear(working)
+        working = buffers._replace(delta=torch.empty_like(buffers.lse))
         for launch in launches:
             launch(working)
-        if is_gqa:
-            reductions.sum_over_query_heads(buffers.key_grad, working.key_grad)
-            reductions.sum_over_query_heads(buffers.value_grad, working.value_grad)
         if buffers.bias_grad is not None:
             reductions.fill_bias_gradient(kernels.portable, problem, working)
         if buffers.additional_keys_grad is not None:
             reductions.fill_additional_gradients(kernels.portable, problem, working)
+
+    return fill
+
+
+def _prepare_slice(kernels: BackwardKernels, problem: Problem, sample: Buffers) -> Fill:
+    query_heads = sample.query.shape[-2]
+    # After a sum(), for one, the output's gradient is a single broadcast element.
+    copies_out_grad = not kernels.can_stream(sample.out_grad)
+    is_gqa = sample.key_grad is not None and query_heads != sample.key.shape[-2]
+
+    def with_scratch(buffers: Buffers, device: torch.device | None = None) -> Buffers:
+        if copies_out_grad:
+            room = buffers.out.new_empty(buffers.out.shape, device=device)
+            buffers = buffers._replace(out_grad=room.copy_(buffers.out_grad))
+        if is_gqa:  # the kernel writes one for each query head
+            grads = {"key_grad": buffers.key_grad, "value_grad": buffers.value_grad}
+            buffers = buffers._replace(
+                **{n: t.new_empty((*t.shape[:-2], query_heads, t.shape[-1])) for n, t in grads.items()}
+            )
+        return buffers
+
+    fill_gradients = kernels.prepare_gradients(problem, with_scratch(sample, torch.device("meta")))
+
+    def fill(buffers: Buffers) -> None:
+        working = with_scratch(buffers)
+        problem.pattern.clear(working)
+        fill_gradients(working)
+        if is_gqa:
+            reductions.sum_over_query_heads(buffers.key_grad, working.key_grad)
+            reductions.sum_over_query_heads(buffers.value_grad, working.value_grad)
 
     return fill

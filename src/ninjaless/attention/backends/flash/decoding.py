@@ -25,11 +25,10 @@ _MOST_SPLITS = 32
 _BLOCKS_PER_SM = 2
 
 
-def suits(kernels: Kernels, problem: Problem, sample: Buffers) -> bool:
-    pattern, group = problem.pattern, sample.query.shape[-2] // sample.key.shape[-2]
+def suits(kernels: Kernels, pattern: Band, sample: Buffers) -> bool:
+    group = sample.query.shape[-2] // sample.key.shape[-2]
     return (
-        isinstance(pattern, Band)
-        and pattern.queries * group <= MOST_ROWS
+        pattern.queries * group <= MOST_ROWS
         and pattern.queries < MOST_ROWS // 2
         and not pattern.dropout
         and sample.query.shape[1] * group <= UNBOUNDED

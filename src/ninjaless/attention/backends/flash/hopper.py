@@ -6,32 +6,40 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
-from ninjaless.attention.backends import Problem
-from ninjaless.attention.backends.flash import backward, plans
+from ninjaless.attention.backends import Fill, Problem, Scoring
+from ninjaless.attention.backends.flash import backward, one_pass, plans
 from ninjaless.attention.backends.flash.plans import Addressing, Choices, Heads, Job
 from ninjaless.attention.backends.flash.portable import PORTABLE
 from ninjaless.attention.buffers import Buffers
-from ninjaless.attention.kernels.arguments import Mapped, Triple
+from ninjaless.attention.kernels.arguments import Mapped, Queue, Triple
 from ninjaless.attention.patterns import Config, Extents, Pattern
+from ninjaless.attention.patterns.band import Band
 from ninjaless.runtime import device, internals
-from ninjaless.runtime.arguments import Constant
+from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu
-from ninjaless.runtime.plans import INT32_LIMIT, Operand, has_aligned_rows
+from ninjaless.runtime.plans import INT32_LIMIT, Operand, Planned, has_aligned_rows
 
-_REGISTERS_PER_SM = 65536
+# The registers are an average over the warpgroups and the producer's warp, which is allotted as many as a warpgroup.
 _CONFIGS: dict[Job, Choices] = {
-    Job.FORWARD: {Config(64, 128, 4, 2, warpgroups=3): 1, Config(64, 128, 4, 3, warpgroups=2): 1.15},
-    Job.QUERY_GRADIENT: {Config(64, 128, 4, 2, warpgroups=2): 1, Config(64, 64, 4, 3, warpgroups=3): 1.08},
-    Job.KEY_GRADIENTS: {Config(64, 64, 4, 3, warpgroups=2): 1},
+    Job.FORWARD: {
+        Config(64, 128, 4, 2, warpgroups=3, registers=128): 1,
+        Config(64, 128, 4, 3, warpgroups=2, registers=168): 1.15,
+    },
+    Job.QUERY_GRADIENT: {
+        Config(64, 128, 4, 2, warpgroups=2, registers=168): 1,
+        Config(64, 64, 4, 3, warpgroups=3, registers=128): 1.08,
+    },
+    Job.KEY_GRADIENTS: {Config(64, 64, 4, 3, warpgroups=2, registers=168): 1},
 }
+_CONFIG_WITH_ROOM = Config(64, 64, 4, 3, warpgroups=2, registers=168)  # for a softcap's derivative, or dropout's hash
 
 
 class Hopper:
     path = "hopper"
     portable = PORTABLE
-    prepare_forward = plans.prepare_forward
     prepare_backward = backward.prepare_backward
 
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
@@ -51,6 +59,21 @@ class Hopper:
             return "the Hopper kernel needs contiguous rows that start on 16 bytes, and heads within 2**31 elements"
         return None if internals.gluon_source() else "this Triton's Gluon has changed; update ninjaless"
 
+    def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
+        is_persistent = PERSISTENT
+        taken = torch.empty(1, dtype=torch.int32, device="meta") if is_persistent else None
+        launch = _attend.prepare(sample._replace(taken=taken), problem.pattern, problem.scoring)
+
+        def fill(buffers: Buffers) -> None:
+            problem.pattern.clear(buffers)
+            launch(buffers._replace(taken=buffers.lse.new_zeros(1, dtype=torch.int32)) if is_persistent else buffers)
+
+        return fill
+
+    def prepare_gradients(self, problem: Problem, sample: Buffers) -> Fill:
+        prepare = one_pass.prepare if one_pass.suits(problem, sample) else backward.prepare_two_passes
+        return prepare(self, problem, sample)
+
     def can_stream(self, tensor: Tensor) -> bool:
         *_, heads, width = tensor.shape
         strides = [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
@@ -58,6 +81,10 @@ class Hopper:
         return has_aligned_rows(tensor) and longest < INT32_LIMIT
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
+        if job is Job.ALL_GRADIENTS:
+            return Config(64, 2**13 // heads.dim, 4, 2, warpgroups=2, registers=168)
+        if job is Job.QUERY_GRADIENT and isinstance(pattern, Band) and not heads.is_plain:
+            return _CONFIG_WITH_ROOM
         return plans.cheapest(_CONFIGS[job], pattern, job)
 
     def widest_value(self, heads: Heads) -> int:
@@ -83,11 +110,25 @@ class Hopper:
         from ninjaless.attention.kernels.hopper.backward import key_gradients, query_gradient
         from ninjaless.attention.kernels.hopper.forward import attend
 
+        if job is Job.ALL_GRADIENTS:
+            from ninjaless.attention.kernels.hopper.one_pass import all_gradients
+
+            return all_gradients
         return {Job.FORWARD: attend, Job.QUERY_GRADIENT: query_gradient, Job.KEY_GRADIENTS: key_gradients}[job]
 
     def options(self, config: Config) -> Mapping[str, object]:
-        """The producer's warp is allotted a whole warpgroup's registers."""
-        return {"num_warps": 4, "maxnreg": _REGISTERS_PER_SM // (128 * (config.warpgroups + 1)) // 8 * 8}
+        return {"num_warps": 4, "maxnreg": config.registers}
+
+
+PERSISTENT, RESIDENT = False, 1
+
+
+@Planned
+def _attend(gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch:
+    launch = plans.forward_launch(gpu, buffers, HOPPER, pattern, scoring)
+    queue = Queue(buffers.taken and buffers.taken.pointer(), launch.programs)
+    programs = min(launch.programs, RESIDENT * gpu.sm_count) if buffers.taken else launch.programs
+    return launch._replace(programs=programs, arguments=(*launch.arguments, queue))
 
 
 def _fine_axis(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:

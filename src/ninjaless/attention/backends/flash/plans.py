@@ -39,8 +39,13 @@ class Job(Enum):
     FORWARD = "forward"
     QUERY_GRADIENT = "query gradient"
     KEY_GRADIENTS = "key gradients"
+    ALL_GRADIENTS = "all gradients"
     REDUCTION = "reduction"  # the gradients of the bias and of additional keys
     UNFUSED = "unfused"
+
+    @property
+    def owns_keys(self) -> bool:
+        return self in (Job.KEY_GRADIENTS, Job.ALL_GRADIENTS)
 
 
 class Heads(NamedTuple):
@@ -49,12 +54,15 @@ class Heads(NamedTuple):
     dim: int  # padded, as it lies in shared memory
     value_dim: int
     itemsize: int
-    is_plain: bool  # with neither a bias nor additional keys
+    is_plain: bool  # with no bias, additional keys, softcap or dropout
 
     @classmethod
-    def of(cls, buffers: Buffers) -> Heads:
+    def of(cls, buffers: Buffers, scoring: Scoring | None = None) -> Heads:
         dims = padded_width(buffers.key.shape[-1]), padded_width(buffers.value.shape[-1])
-        return cls(*dims, buffers.key.dtype.itemsize, buffers.bias is None and buffers.additional_keys is None)
+        is_plain = buffers.bias is None and buffers.additional_keys is None
+        return cls(
+            *dims, buffers.key.dtype.itemsize, is_plain and not (scoring and (scoring.softcap or scoring.dropout))
+        )
 
 
 class Kernels(Protocol):
@@ -95,12 +103,12 @@ def padded_width(width: int) -> int:
 
 
 def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
-    return min(choices, key=lambda each: choices[each] * pattern.scores_per_token(each, job is Job.KEY_GRADIENTS))
+    return min(choices, key=lambda each: choices[each] * pattern.scores_per_token(each, job.owns_keys))
 
 
 def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
-    settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages
-    return Walk._make((*constants(*plan.functions, *settings), plan.dropout, plan.arguments))
+    settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages, config.registers
+    return Walk._make((*constants(*plan.functions), plan.arguments, plan.dropout, *constants(*settings)))
 
 
 class Addressing:
@@ -154,8 +162,8 @@ class Arguments:
         self, gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring, job: Job
     ) -> None:
         self._buffers, self._kernels, self._pattern, self._job = buffers, kernels, pattern, job
-        self.config = kernels.config(gpu, pattern, Heads.of(buffers), job)
-        self._plan = pattern.walk(self.config, buffers, inverse := job is Job.KEY_GRADIENTS)
+        self.config = kernels.config(gpu, pattern, Heads.of(buffers, scoring), job)
+        self._plan = pattern.walk(self.config, buffers, inverse := job.owns_keys)
         boxes = self._plan.own_box, self._plan.visited_box
         self._query_box, self._key_box = reversed(boxes) if inverse else boxes
         self.address = Addressing(buffers)
@@ -173,7 +181,7 @@ class Arguments:
     def queries(self) -> Queries:
         buffers, scalars = self._buffers, self.address.scalars
         sources = self.per_query(buffers.query), self.per_query(buffers.out_grad)
-        return Queries(*sources, scalars(buffers.lse), scalars(buffers.delta))
+        return Queries(*sources, scalars(buffers.lse_copy or buffers.lse), scalars(buffers.delta))
 
     @property
     def keys(self) -> Keys:
@@ -196,17 +204,19 @@ class Arguments:
         pairs = (buffers.key_grad, buffers.key), (buffers.value_grad, buffers.value)
         return Keys(*[rows(grad) if grad else rows(tensor)._replace(data=None) for grad, tensor in pairs])
 
-    def launch(self, *arguments: object) -> Launch:
-        walk = walk_argument(self._plan, self.config, self._job is Job.KEY_GRADIENTS)
-        kernel, options = self._kernels.kernel(self._job), self._kernels.options(self.config)
+    def launch(self, *arguments: object, kernel: object = None) -> Launch:
+        walk = walk_argument(self._plan, self.config, self._job.owns_keys)
+        kernel, options = kernel or self._kernels.kernel(self._job), self._kernels.options(self.config)
         return Launch(kernel, self._plan.programs, (walk, *arguments), options)
 
 
-@Planned
-def _attend(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
+def forward_launch(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
     a = Arguments(gpu, buffers, kernels, pattern, scoring, Job.FORWARD)
     inputs = a.per_query(buffers.query), a.keys, a.additional, a.bias, a.heads_per_key, a.scale
     return a.launch(*inputs, a.address.rows(buffers.out), a.address.scalars(buffers.lse))
+
+
+_attend = Planned(forward_launch)
 
 
 def prepare_forward(kernels: Kernels, problem: Problem, sample: Buffers) -> Fill:

@@ -96,6 +96,7 @@ _SMALLEST = Config(16, 16, 2, 1)
 class Portable:
     path = "triton"
     prepare_backward = backward.prepare_backward
+    prepare_gradients = backward.prepare_two_passes
 
     @property
     def portable(self) -> Portable:
@@ -105,8 +106,9 @@ class Portable:
         return plans.shared_obstacle(sample) or problem.pattern.obstacle(self.path)
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
-        prepare = decoding.prepare if decoding.suits(self, problem, sample) else plans.prepare_forward
-        return prepare(self, problem, sample)
+        if isinstance(problem.pattern, Band) and decoding.suits(self, problem.pattern, sample):
+            return decoding.prepare(self, problem, sample)
+        return plans.prepare_forward(self, problem, sample)
 
     def can_stream(self, tensor: Tensor) -> bool:
         return tensor.stride(-1) == 1

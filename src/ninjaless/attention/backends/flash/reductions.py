@@ -23,7 +23,11 @@ _SHORTEST_SPLIT = 256
 
 
 def sum_over_query_heads(grad: Tensor, per_query_head: Tensor) -> None:
-    grad.copy_(per_query_head.unflatten(-2, (grad.shape[-2], -1)).sum(-2))
+    grouped = per_query_head.unflatten(-2, (grad.shape[-2], -1))
+    if grouped.dtype == grad.dtype:
+        torch.sum(grouped, -2, out=grad)
+    else:
+        grad.copy_(grouped.sum(-2))
 
 
 def _split_count(query: Tensor, programs: int, most: int) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Queries, Rows, Scale, Walk
 from ninjaless.attention.kernels.division import divide
@@ -26,6 +26,7 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     channel_numbers,
     fill,
     make_ring,
+    publish,
     release,
     reserve,
     row_layout,
@@ -65,7 +66,7 @@ def _produce_for_queries(
         box = walk.own(walk, block, warpgroup, 0)
         fill(rings.query, warpgroup, queries.query, block.batch, block.head, box)
         fill(rings.out_grad, warpgroup, queries.out_grad, block.batch, block.head, box)
-    stream_keys(walk, block, rings.key, rings.value, keys, additional, divide(block.head, heads_per_key)[0])
+    stream_keys(walk, block, rings.key, rings.value, 0, keys, additional, divide(block.head, heads_per_key)[0])
 
 
 @gluon.jit
@@ -158,11 +159,11 @@ def query_gradient(
         make_ring(keys.value, walk.stages, walk.warpgroups),
     )
     specialize(
+        walk,
         _produce_for_queries,
         (walk, rings, queries, keys, additional, heads_per_key),
         _consume_as_queries,
         (walk, rings, queries, additional, scale, out, lse_grad, query_grad),
-        walk.warpgroups,
     )
 
 
@@ -189,7 +190,7 @@ def _produce_for_keys(
         stage = reserve(scalars, step)
         scalars.tiles.index(stage).slice(0, walk.block_n).store(normalizer)
         scalars.tiles.index(stage).slice(walk.block_n, walk.block_n).store(delta)
-        mbarrier.arrive(scalars.filled.index(stage))
+        publish(scalars, step)
         cursor = walk.advance(walk, block, cursor)
 
 
@@ -254,9 +255,9 @@ def key_gradients(
     )
     scalars = Ring(floats, barriers(walk.stages, 1), barriers(walk.stages, walk.warpgroups))
     specialize(
+        walk,
         _produce_for_keys,
         (walk, rings, scalars, queries, keys, heads_per_key),
         _consume_as_keys,
         (walk, rings, scalars, scale, grads),
-        walk.warpgroups,
     )

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
-from ninjaless.attention.kernels.arguments import Mapped, Rows
+from ninjaless.attention.kernels.arguments import Mapped, Rows, Walk
 from ninjaless.attention.kernels.rows import Box, distance, store_channels
 
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.9
@@ -38,11 +38,11 @@ def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def make_ring(source: Mapped, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
+def make_ring(source: Mapped, stages: gl.constexpr, consumers: gl.constexpr, producers: gl.constexpr = 1) -> Ring:
     box: gl.constexpr = source.descriptor.block_shape
     shape: gl.constexpr = [stages, 1, box[1], box[2], box[3], box[4]]
     tiles = gl.allocate_shared_memory(source.descriptor.dtype, shape, source.descriptor.layout)
-    return Ring(tiles, barriers(stages, 1), barriers(stages, consumers))
+    return Ring(tiles, barriers(stages, producers), barriers(stages, consumers))
 
 
 @gluon.jit
@@ -80,10 +80,20 @@ def arrived(ring: Ring, turn: gl.tensor) -> Shared:
 
 
 @gluon.jit
-def acquire(ring: Ring, turn: gl.tensor) -> Shared:
-    """Wait for a box, and view it as [tokens, width]."""
-    tile = arrived(ring, turn)
+def publish(ring: Ring, turn: gl.tensor) -> None:
+    """For a tile that threads fill, not TMA."""
+    mbarrier.arrive(ring.filled.index(turn % ring.tiles.shape[0]))
+
+
+@gluon.jit
+def as_matrix(tile: Shared) -> Shared:
+    """A box as [tokens, width]."""
     return tile.reshape([tile.shape[1] * tile.shape[2] * tile.shape[3], tile.shape[4]])
+
+
+@gluon.jit
+def acquire(ring: Ring, turn: gl.tensor) -> Shared:
+    return as_matrix(arrived(ring, turn))
 
 
 @gluon.jit
@@ -95,6 +105,28 @@ def release(ring: Ring, turn: gl.tensor) -> None:
 def skip(ring: Ring, turn: gl.tensor) -> None:
     arrived(ring, turn)  # or this release could count toward the stage's previous turn
     release(ring, turn)
+
+
+@gluon.jit
+def make_mailbox(consumers: gl.constexpr) -> Ring:
+    """A ring of single numbers."""
+    numbers = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Ring(numbers, barriers(2, 1), barriers(2, consumers))
+
+
+@gluon.jit
+def post(mailbox: Ring, turn: gl.tensor, number: gl.tensor) -> None:
+    mailbox.tiles.index(reserve(mailbox, turn)).store(
+        gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+    )
+    publish(mailbox, turn)
+
+
+@gluon.jit
+def collect(mailbox: Ring, turn: gl.tensor) -> gl.tensor:
+    number = gl.sum(arrived(mailbox, turn).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    release(mailbox, turn)
+    return number
 
 
 @gluon.jit
@@ -143,13 +175,25 @@ def _consume_as(consume: gl.constexpr, arguments: gl.tuple, warpgroup: gl.conste
     consume(*arguments, warpgroup)
 
 
+@gluon.constexpr_function
+def _registers(warpgroups: int, average: int) -> list[int]:
+    """Of each later warpgroup's threads, and then of the producer's, which gives up all that it can spare."""
+    most = min((average * (warpgroups + 1) - 24) // warpgroups // 8 * 8, 232)
+    return [most] * (warpgroups - 1) + [average * (warpgroups + 1) - most * warpgroups]
+
+
 @gluon.jit
 def specialize(
-    produce: gl.constexpr, sources: gl.tuple, consume: gl.constexpr, arguments: gl.tuple, warpgroups: gl.constexpr
+    walk: Walk, produce: gl.constexpr, sources: gl.tuple, consume: gl.constexpr, arguments: gl.tuple
 ) -> None:
     """Run `produce(*sources)` on one warp, and `consume(*arguments, warpgroup)` on each warpgroup."""
     fence_async_shared()  # TMA must see the barriers' first state
-    if warpgroups == 2:
+    registers: gl.constexpr = _registers(walk.warpgroups, walk.registers)
+    if walk.warpgroups == 1:
+        gl.warp_specialize(
+            [(_consume_as, (consume, arguments, 0)), (_produce_with, (produce, sources))], [1], registers
+        )
+    elif walk.warpgroups == 2:
         gl.warp_specialize(
             [
                 (_consume_as, (consume, arguments, 0)),
@@ -157,9 +201,9 @@ def specialize(
                 (_produce_with, (produce, sources)),
             ],
             [4, 1],
-            [232, 40],
+            registers,
         )
-    else:
+    elif walk.warpgroups == 3:
         gl.warp_specialize(
             [
                 (_consume_as, (consume, arguments, 0)),
@@ -168,5 +212,17 @@ def specialize(
                 (_produce_with, (produce, sources)),
             ],
             [4, 4, 1],
-            [160, 160, 32],
+            registers,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume_as, (consume, arguments, 0)),
+                (_consume_as, (consume, arguments, 1)),
+                (_consume_as, (consume, arguments, 2)),
+                (_consume_as, (consume, arguments, 3)),
+                (_produce_with, (produce, sources)),
+            ],
+            [4, 4, 4, 1],
+            registers,
         )

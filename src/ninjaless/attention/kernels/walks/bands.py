@@ -251,7 +251,7 @@ def mask_band(walk: Walk, bounds: Bounds, cursor: tl.tensor, columns: tl.tensor,
         distance = (bounds.level - cursor).to(tl.float32)[:, None] - columns.to(tl.float32)[None, :]
         scores -= bounds.slope[:, None] * tl.abs(distance)
     if (cursor < bounds.common_low) | (cursor + walk.block_n > bounds.common_high):
-        slot = (cursor - bounds.low)[:, None] + columns[None, :]
+        slot = ((cursor - bounds.low)[:, None] + (columns & 6)[None, :]) + (columns & -7)[None, :]
         is_visible = slot.to(tl.uint32) < bounds.width.to(tl.uint32)[:, None]  # a negative slot wraps
         scores = tl.where(is_visible, scores, float("-inf"))
     return scores
