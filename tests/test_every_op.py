@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ninjaless import quant, sparse
-from ninjaless.attention import neighborhood_attention, sliding_tile_attention
+from ninjaless.attention import dense_attention, neighborhood_attention, sliding_tile_attention
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 
 
@@ -19,6 +19,11 @@ def neighborhood(device, integer):
 def sliding_tiles(device, integer):
     sizes = {"canvas": (1, 1, integer(4)), "tile": (1, 1, integer(2)), "text_length": integer(1)}
     return lambda x: sliding_tile_attention(x, x, x, [(1, 1, integer(1))], **sizes), (1, 1, 6, 16)
+
+
+def packed(device, integer):
+    offsets = dict.fromkeys(("query_offsets", "key_offsets"), torch.tensor([0, 2, 6], device=device))
+    return lambda x: dense_attention(x, x, x, window=(integer(1), None), **offsets), (6, 1, 16)
 
 
 def unfused(device, integer):
@@ -37,7 +42,7 @@ def voxels(device, integer):
     return lambda x: layer(line.with_features(x)).features, (6, 16)
 
 
-OPS = [neighborhood, sliding_tiles, unfused, quantized, voxels]
+OPS = [neighborhood, sliding_tiles, packed, unfused, quantized, voxels]
 every_op = pytest.mark.parametrize("op", OPS)
 
 
@@ -114,6 +119,7 @@ def test_arrays_as_sizes_and_flags():
 FLOPS = {
     neighborhood: (6 * 3 * 2 * 32, 2.5),
     sliding_tiles: ((4 * 3 + 2 * 5) * 2 * 32, 2.5),
+    packed: (6 * 3 * 2 * 32, 2.5),  # as if the sequences were equally long
     unfused: (6 * 3 * 2 * 32, 2),
     quantized: (6 * 2 * 16 * 8, 1),
     voxels: (16 * 2 * 16 * 8, 2),

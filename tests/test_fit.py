@@ -16,7 +16,7 @@ from ninjaless.runtime.device import KNOWN_GPUS
 from ninjaless.runtime.nvidia.triton_compiler import compile_kernel
 from ninjaless.sparse.backends.portable import PORTABLE
 from ninjaless.sparse.maps.tables import Pairs, Table
-from tests.attention.test_cross_compile import neighborhood
+from tests.attention.test_cross_compile import decoding, neighborhood, packed
 from tests.compiling import planned_launches, training_launches
 from tests.quant.problems import Problem
 from tests.quant.test_cross_compile import launches_of
@@ -33,6 +33,10 @@ def attention_launches(arch, dtype):
         yield from training_launches(arch, *call, path="triton")
         if plain and dim in (64, 128) and dim == value_dim and dtype.itemsize == 2:
             yield from (each for each in training_launches(arch, *call) if not hasattr(each.kernel, "source"))
+    for dim, queries, page_size in itertools.product(HEAD_DIMS, (1, 31), (None, 16)):
+        yield planned_launches(arch, *decoding(dim, dtype, queries=queries, page_size=page_size))[0]
+    for dim, tokens in itertools.product(HEAD_DIMS, (128, 16384)) if dtype.itemsize == 2 else ():
+        yield from training_launches(arch, *packed(dim, tokens))
     for axes, dim in itertools.product(WINDOWS, HEAD_DIMS):
         lengths, kernel, *_ = zip(*axes, strict=True)
         rows = torch.empty(1, 1, *lengths, dim, dtype=dtype)

@@ -84,7 +84,7 @@ ANY_LAYOUT = [*ALIGNED, *ALIGNED, "misaligned", "channels apart"]
 
 def random_heads(rng, dims, for_hopper):
     key_heads = rng.randint(1, 2)
-    dim = rng.choice([64, 128] if for_hopper else dims)
+    dim = rng.choice(([dim for dim in dims if dim in (64, 128)] or [64, 128]) if for_hopper else dims)
     return (
         key_heads * rng.choice([1, 1, 2]),
         key_heads,

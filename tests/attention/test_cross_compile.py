@@ -13,11 +13,19 @@ pytest.importorskip("triton")
 
 import triton
 
-from ninjaless.attention import kernels, neighborhood_attention, sliding_tile_attention
+from ninjaless.attention import (
+    cached_attention,
+    dense_attention,
+    kernels,
+    neighborhood_attention,
+    sliding_tile_attention,
+)
 from ninjaless.attention.backends.small_window import strip_config
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.runtime.device import KNOWN_GPUS, OLDEST_GLUON, triton_release
+from ninjaless.runtime.nvidia.binding import Packed
+from ninjaless.runtime.nvidia.cubin import Cubin
 from tests.compiling import assert_fit_for, each_arch, loadable_cubin, planned_launches, training_launches
 
 needs_gluon = pytest.mark.skipif(triton_release() < OLDEST_GLUON, reason="Gluon needs Triton 3.6")
@@ -45,6 +53,19 @@ def neighborhood(axes, dtype, dim, value_dim=None, bias=False, additional=False,
     return attend, *(torch.empty(shape, dtype=dtype) for shape in shapes.values())
 
 
+def packed(dim, tokens=16384, **options):
+    offsets = torch.tensor([0, 9, tokens])
+    attend = functools.partial(dense_attention, query_offsets=offsets, key_offsets=offsets, **options)
+    return attend, *torch.empty(3, tokens, 2, dim, dtype=torch.bfloat16)
+
+
+def decoding(dim, dtype=torch.bfloat16, keys=64, queries=1, page_size=None, **options):
+    cache = torch.empty(2, page_size or keys, 2, dim, dtype=dtype)
+    table = page_size and torch.zeros(2, keys // page_size, dtype=torch.int32)
+    attend = functools.partial(cached_attention, page_table=table, **options)
+    return attend, torch.empty(2, queries, 8, dim, dtype=dtype), cache, cache, torch.zeros(2, dtype=torch.int32)
+
+
 IMAGE = Axis(56, 7), Axis(56, 7)
 VIDEO = Axis(30, 18, 16), Axis(48, 24, 8), Axis(40, 24, 8)
 EVERYTHING = Axis(9, 4, 2, 2, causal=True), Axis(20, 5, 1, 3), Axis(33, 8, 3)
@@ -54,12 +75,14 @@ PORTABLE = {
     "image": lambda: neighborhood(IMAGE, torch.float16, 32),
     "widest": lambda: neighborhood(SEQUENCE, torch.bfloat16, 256),
     "widest float32": lambda: neighborhood(IMAGE, torch.float32, 256),
+    "packed": lambda: packed(32, 400, softcap=30, dropout=0.1, alibi_slopes=torch.ones(2)),
     "everything": lambda: neighborhood(EVERYTHING, torch.float32, 12, 40, bias=True, additional=True),
 }
 HOPPER = {
     "tiles": PORTABLE["tiles"],
     "video": lambda: neighborhood(VIDEO, torch.float16, 64, additional=True),
     "sequence": lambda: neighborhood(SEQUENCE, torch.bfloat16, 128),
+    "packed": lambda: packed(64, softcap=30, dropout=0.1, alibi_slopes=torch.ones(2)),
 }
 
 
@@ -100,10 +123,28 @@ def test_small_window_kernel(axis, dim, bias, arch, needs_nvrtc):
 @needs_gluon
 @pytest.mark.parametrize("case", HOPPER)
 def test_hopper_kernels(case):
-    for launch in training_launches(90, *HOPPER[case]())[:3]:
-        ptx = assert_fit_for(90, launch)
-        assert "wgmma" in ptx
-        assert "cp.async.bulk.tensor.5d" in ptx
+    launches = training_launches(90, *HOPPER[case]())
+    assert ("all_gradients" in [launch.kernel.__name__ for launch in launches]) == (case == "tiles")
+    for launch in launches:
+        is_gluon = ".hopper." in launch.kernel.fn.__module__
+        ptx = assert_fit_for(90, launch, launch.kernel.__name__ not in ("find_extremes", "start_query_sums"))
+        assert ("wgmma" in ptx and "cp.async.bulk.tensor.5d" in ptx) == is_gluon
+
+
+@each_arch
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_decoding_fetches_keys_ahead(page_size, arch):
+    """Triton says nothing when it fails to pipeline a loop."""
+    attend, merge = planned_launches(arch, *decoding(128, page_size=page_size))
+    assert re.search(r"cp\.async\.wait_group\s+[1-9]", assert_fit_for(arch, attend))
+    assert_fit_for(arch, merge, tensor_cores=False)
+
+
+@each_arch
+def test_the_appending_kernel(arch):
+    new, angles = torch.empty(2, 1, 2, 40, dtype=torch.bfloat16), (torch.empty(64, 16),) * 2
+    launch, *_ = planned_launches(arch, *decoding(40, page_size=16, new_keys=new, new_values=new, rotary=angles))
+    assert_fit_for(arch, launch, tensor_cores=False)
 
 
 def test_loads_are_vectors_only_where_rows_are_aligned():
@@ -121,6 +162,21 @@ def test_new_sizes_compile_nothing():
         return loadable_cubin(90, *planned_launches(90, *call, path="triton"))
 
     assert cubin(2, 56, 56) is cubin(1, 97, 131) is cubin(16, 640, 33)
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+def test_new_lengths_compile_nothing(arch, monkeypatch):
+    monkeypatch.setattr("ninjaless.runtime.nvidia.binding._cubins", variants := {})
+    monkeypatch.setattr("ninjaless.runtime.nvidia.triton_compiler.cubin_for", lambda *_, **__: Cubin(b"", "", 0, 0, 0))
+
+    def count(calls):
+        variants.clear()
+        for launch in (launch for call in calls for launch in planned_launches(arch, *call)):
+            Packed(launch).cubin(KNOWN_GPUS[arch])
+        return len(variants)
+
+    assert count(decoding(128, keys=keys) for keys in (2, 17, 500, 4097, 70000)) == 2
+    assert count(packed(128, tokens) for tokens in (1024, 1111, 4096, 99999)) == 1
 
 
 @needs_gluon

@@ -16,7 +16,9 @@ HALVES = torch.bfloat16, torch.float16
 
 
 @pytest.fixture(autouse=True)
-def on_hopper():
+def at_any_length(monkeypatch):
+    monkeypatch.setattr(one_pass, "FEWEST_KEYS", 0)
+    monkeypatch.setattr(one_pass, "FEWEST_KEYS_IN_FLOATS", 0)
     with ninjaless.force_path("hopper"):
         yield
 
@@ -30,18 +32,16 @@ def check(problem):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", [*problems.FUSED, *sequences.KINDS[2:]])
-def test_local_patterns(kind, seed, monkeypatch):
-    monkeypatch.setattr(one_pass, "FEWEST_KEYS", 0)
-    problem = kind(seed + 10, HALVES[seed % 2], "cuda", tokens=600, for_hopper=True)
+def test_local_patterns(kind, seed):
+    problem = kind(seed + 10, HALVES[seed % 2], "cuda", tokens=600, dims=[128], for_hopper=True)
     for name in ("additional_keys", "additional_values", "additional_lengths"):
         problem.tensors.pop(name, None), problem.settings.pop(name, None)
     check(problem)
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(30, 48) if seed % 6 < 4])
-def test_dense_patterns(seed, monkeypatch):
-    monkeypatch.setattr(one_pass, "FEWEST_KEYS", 0)
-    problem = sequences.dense_problem(seed, HALVES[seed % 5 % 2], "cuda", tokens=900, for_hopper=True)
+def test_dense_patterns(seed):
+    problem = sequences.dense_problem(seed, HALVES[seed % 5 % 2], "cuda", tokens=900, dims=[128], for_hopper=True)
     problem.settings["options"] = problem.settings["options"]._replace(
         softcap=None, dropout=0, deterministic=seed % 3 > 0
     )

@@ -6,8 +6,10 @@ import torch
 
 import ninjaless
 from ninjaless import sparse
+from ninjaless.attention import dense
 from ninjaless.runtime.device import gpu_of, hopper_obstacle
 from tests.attention import problems as attention
+from tests.attention import sequences
 from tests.quant import problems as quant
 from tests.sparse import problems as voxels
 
@@ -31,6 +33,17 @@ def _attention(has_hopper):
         settings = {"window": [(1, 1, 3), (3, 1, 1)], "canvas": (3, 9, 11), "tile": (2, 4, 4), "text_length": 7}
         return attention.Problem("sliding_tile_attention", given, settings)
 
+    def packed(dim, queries, keys):
+        offsets = [torch.tensor([0, 5, count - 1], device="cuda") for count in (queries, keys)]
+        given = {name: each[0, : queries if name == "q" else keys] for name, each in tensors([keys], dim).items()}
+        settings = {"sequences": dense.Sequences(*offsets), "options": dense.Options(is_causal=True)}
+        return sequences.DenseProblem("dense_attention", given, settings)
+
+    def wild_numbers():
+        sequences.run_with_wild_numbers(lambda *shape: torch.randn(shape, device="cuda").half(), "cuda")
+
+    yield "triton", wild_numbers
+    yield "triton", lambda: sequences.check_cache(sequences.cache_call(1, torch.float16, "cuda"))
     yield "triton", neighborhood(tensors((9, 11), 24, bias=(2, 5, 9), **additional(24)), window((3, 5), (2, 1))).check
     yield "triton", sliding_tiles(40).check
     yield "triton", attention.unfused_problem(1, torch.float16, "cuda", tokens=100).check
@@ -39,6 +52,8 @@ def _attention(has_hopper):
     if has_hopper:
         yield "hopper", neighborhood(tensors((19, 21), 64, **additional(64)), window((9, 13))).check
         yield "hopper", sliding_tiles(128).check
+        yield "hopper", packed(128, 140, 6200).check
+        yield "hopper", wild_numbers
 
 
 def _quant(has_hopper):
@@ -70,7 +85,7 @@ FAMILIES = {"attention": _attention, "quant": _quant, "sparse": _sparse}
 KERNELS = {
     "attention": (
         "attend query_gradient key_gradients additional_gradients bias_gradient_tiles window_scores window_sums "
-        "small_windows"
+        "small_windows append_to_cache merge_splits find_extremes start_query_sums all_gradients finish_query_gradient"
     ),
     "quant": "decode hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul",
     "sparse": (

@@ -150,7 +150,7 @@ class Window(NamedTuple):
 
     def pattern(self, buffers: Buffers) -> Neighborhood:
         per_axis = buffers.query.shape[1:-2], self.kernel_size, self.stride, self.dilation, map(bool, self.is_causal)
-        return Neighborhood(tuple(map(Axis, *per_axis)), bool(buffers.pattern_tensors))
+        return Neighborhood(tuple(map(Axis, *per_axis)), (buffers.pattern_tensors or [None])[0] is not None)
 
     def of_heads(self, heads: slice) -> Window:
         return self

@@ -44,7 +44,7 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
-    start: int = 0  # elements from the tensor's address to the descriptor's
+    span: int  # elements that are really there, which `shape` may overstate
 
 
 class Divisor(NamedTuple):

@@ -61,10 +61,8 @@ class Operand(NamedTuple):
         """For a contiguous tensor: tells the compiler all the alignment that its address has."""
         return self.pointer(math.gcd(VECTOR_BYTES, self.misalignment) // self.dtype.itemsize)
 
-    def tensor_map(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], start: int = 0
-    ) -> TensorMap:
-        return TensorMap(self.slot, self.dtype, shape, strides, box, start)
+    def tensor_map(self, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> TensorMap:
+        return TensorMap(self.slot, self.dtype, shape, strides, box, self.span)
 
 
 def _layout(tensor: Tensor) -> _Layout:

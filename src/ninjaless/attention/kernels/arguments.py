@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     from ninjaless.runtime.plans import Operand
 
+RAGGED_LENGTH = 2**30
+
 
 class Table(NamedTuple):
     """A small tensor of one or two axes, such as lengths, by its strides."""
@@ -88,8 +90,10 @@ class Rows(NamedTuple):
 class Mapped(NamedTuple):
     """A tensor as TMA sees it: [batch, t, y, x, head and channel]. TMA has five axes, so the last does for two.
 
-    TMA reads zeros past the end of an axis. Where samples end sooner, the descriptor starts a whole tensor early, a box
-    is moved so that its sample ends where the axes do, and the first axis, now a fine one, makes up the difference.
+    TMA reads zeros past the end of an axis, and a ragged tensor's samples end sooner. So its y and x are made
+    `RAGGED_LENGTH` long, and each box is moved until its sample ends where they do. The other two axes make up for
+    that: the first, now a fine one, adds where the sample really ends, and t takes away the two lengths, by wrapping
+    the address around 2 ** 64. The descriptor itself cannot start early, since TMA touches its address.
     """
 
     descriptor: tl.tensor

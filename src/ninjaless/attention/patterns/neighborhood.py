@@ -98,7 +98,7 @@ class Neighborhood(NamedTuple):
     """A key is visible when it is on every axis."""
 
     axes: tuple[Axis, ...]
-    is_ragged: bool = False  # its tensors are then each sample's lengths and number of additional keys, or None
+    is_ragged: bool = False  # its tensors, if any, are each sample's lengths and its number of additional keys
 
     @property
     def volume(self) -> int:
@@ -120,14 +120,17 @@ class Neighborhood(NamedTuple):
         return (Axis(1, 1),) * (3 - len(self.axes)) + self.axes
 
     def obstacle(self, path: str) -> str | None:
-        is_dilated = any(axis.dilation > 1 for axis in self.axes)
-        return "the Hopper kernel takes no dilation" if path == "hopper" and is_dilated else None
+        if path == "hopper" and any(axis.dilation > 1 for axis in self.axes):
+            return "the Hopper kernel takes no dilation"
+        if path == "hopper" and self.is_ragged and len(self.axes) == 3:
+            return "the Hopper kernel takes lengths on at most two axes"
+        return None
 
     def pairs(self, buffers: Buffers) -> int:
         return math.prod(buffers.query.shape[:-1]) * self.volume
 
     def clear(self, buffers: Buffers) -> None:
-        if not self.is_ragged or buffers.pattern_tensors[0] is None:
+        if not self.is_ragged:
             return
         if buffers.query_grad is None:
             buffers.out.zero_()
@@ -137,7 +140,7 @@ class Neighborhood(NamedTuple):
                 grad.zero_()
 
     def parts(self, buffers: Buffers) -> Iterator[Part]:
-        if not self.is_ragged:
+        if not buffers.pattern_tensors:
             yield Part(self)
             return
         lengths, additional = (None if each is None else each.tolist() for each in buffers.pattern_tensors)
@@ -166,7 +169,7 @@ class Neighborhood(NamedTuple):
         from ninjaless.attention.kernels.walks import boxes
 
         query, shapes = buffers.query, self.box_shapes(config, inverse)
-        lengths, additional_lengths = buffers.pattern_tensors if self.is_ragged else (None, None)
+        lengths, additional_lengths = buffers.pattern_tensors or (None, None)
         programs, ever_whole, axes = query.shape[0] * query.shape[-2], True, []
         for index, axis in enumerate(self.three_axes):
             own, stacked, visited = shapes.own[index], shapes.warpgroups[index], shapes.visited[index]

@@ -97,7 +97,7 @@ def bind(launch: Launch, device: torch.device) -> Callable[[Sequence[Tensor]], N
     sources = [
         (
             each.slot,
-            isinstance(each, TensorMap) and (device.index, each.dtype, each.shape, each.strides, each.box, each.start),
+            isinstance(each, TensorMap) and (device.index, each.dtype, each.shape, each.strides, each.box, each.span),
         )
         for each in addressed
     ]

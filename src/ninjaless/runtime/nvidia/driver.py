@@ -13,6 +13,9 @@ import torch
 from cuda.bindings import driver as cuda
 
 TENSOR_MAP_SIZE = 128
+# Where a descriptor has this bit, TMA may touch so many bytes from its address on, even for a box out of bounds.
+# The driver sets it by the shape, not by the memory that is there. CUTLASS and Triton clear it too.
+_IS_LARGE, _LARGE_TENSOR = 1 << 21, 128 * 1024
 _EARLY_START = ctypes.create_string_buffer(
     struct.pack("<i4xi60x", cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
@@ -139,7 +142,7 @@ def tensor_map(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     box: tuple[int, ...],
-    start: int,
+    span: int,
 ) -> bytes:
     """Encode a TMA descriptor with a 128-byte swizzle, that reads zeros out of bounds. Axes are outermost first."""
     # Through ctypes, because the result must be 64-byte aligned and cuda-bindings' own object is not.
@@ -153,7 +156,7 @@ def tensor_map(
             ctypes.c_void_p(aligned),
             int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
             len(shape),
-            ctypes.c_void_p(address + start * itemsize),
+            ctypes.c_void_p(address),
             wide(*reversed(shape)),
             wide(*(stride * itemsize for stride in reversed(strides[:-1]))),
             narrow(min(box[-1], 128 // itemsize), *reversed(box[:-1])),  # a wider row takes several copies
@@ -164,4 +167,6 @@ def tensor_map(
             int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
     check((status,))
+    if span * itemsize < _LARGE_TENSOR:
+        ctypes.c_uint64.from_address(aligned + 8).value &= ~_IS_LARGE
     return ctypes.string_at(aligned, TENSOR_MAP_SIZE)

@@ -18,18 +18,18 @@ from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.patterns.band import UNBOUNDED, Band, sequence_count
 from ninjaless.runtime.arguments import Launch
 from ninjaless.runtime.device import Gpu, gpu_of
-from ninjaless.runtime.plans import Operand, Planned, constants
+from ninjaless.runtime.plans import Operand, Planned, ceil_div, constants
 
-MOST_ROWS = 64  # of a sequence: its queries, times the heads that share keys
+_FEW_QUERIES = 32
+_MOST_ROWS = 64  # of a block
 _MOST_SPLITS = 32
-_BLOCKS_PER_SM = 2
+_BUSY_SMS = 0.9  # with a block each, these read as fast as memory goes
 
 
 def suits(kernels: Kernels, pattern: Band, sample: Buffers) -> bool:
     group = sample.query.shape[-2] // sample.key.shape[-2]
     return (
-        pattern.queries * group <= MOST_ROWS
-        and pattern.queries < MOST_ROWS // 2
+        pattern.queries < _FEW_QUERIES
         and not pattern.dropout
         and sample.query.shape[1] * group <= UNBOUNDED
         and sample.value.shape[-1] <= kernels.widest_value(Heads.of(sample))
@@ -39,10 +39,11 @@ def suits(kernels: Kernels, pattern: Band, sample: Buffers) -> bool:
 def prepare(kernels: Kernels, problem: Problem, sample: Buffers) -> Fill:
     assert isinstance(problem.pattern, Band)
     key_heads = sample.key.shape[-2]
+    group = sample.query.shape[-2] // key_heads
+    blocks = sequence_count(sample) * key_heads * ceil_div(problem.pattern.queries * group, _MOST_ROWS)
     # Not by the keys' number: it grows with every step, and may lie on the device.
-    blocks = _BLOCKS_PER_SM * gpu_of(sample.query.device).sm_count
-    splits = max(min(blocks // (sequence_count(sample) * key_heads), _MOST_SPLITS), 1)
-    pattern = problem.pattern._replace(packed_heads=sample.query.shape[-2] // key_heads, splits=splits)
+    splits = min(ceil_div(int(_BUSY_SMS * gpu_of(sample.query.device).sm_count), blocks), _MOST_SPLITS)
+    pattern = problem.pattern._replace(packed_heads=group, splits=splits)
 
     def planned(outs: Tensor, lses: Tensor) -> Fill:
         """Views [splits, batch, tokens, heads, dim] as [batch, t: split, y: packed head, x: token, key head, dim]."""

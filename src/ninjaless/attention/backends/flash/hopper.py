@@ -14,7 +14,7 @@ from ninjaless.attention.backends.flash import backward, one_pass, plans
 from ninjaless.attention.backends.flash.plans import Addressing, Choices, Heads, Job
 from ninjaless.attention.backends.flash.portable import PORTABLE
 from ninjaless.attention.buffers import Buffers
-from ninjaless.attention.kernels.arguments import Mapped, Queue, Triple
+from ninjaless.attention.kernels.arguments import RAGGED_LENGTH, Mapped, Queue, Triple
 from ninjaless.attention.patterns import Config, Extents, Pattern
 from ninjaless.attention.patterns.band import Band
 from ninjaless.runtime import device, internals
@@ -22,6 +22,7 @@ from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import INT32_LIMIT, Operand, Planned, has_aligned_rows
 
+_WRAP = 2**64 // RAGGED_LENGTH  # bytes
 # The registers are an average over the warpgroups and the producer's warp, which is allotted as many as a warpgroup.
 _CONFIGS: dict[Job, Choices] = {
     Job.FORWARD: {
@@ -33,6 +34,7 @@ _CONFIGS: dict[Job, Choices] = {
         Config(64, 64, 4, 3, warpgroups=3, registers=128): 1.08,
     },
     Job.KEY_GRADIENTS: {Config(64, 64, 4, 3, warpgroups=2, registers=168): 1},
+    Job.ALL_GRADIENTS: {Config(64, 64, 4, 3, warpgroups=2, registers=168): 1},
 }
 _CONFIG_WITH_ROOM = Config(64, 64, 4, 3, warpgroups=2, registers=168)  # for a softcap's derivative, or dropout's hash
 
@@ -60,15 +62,15 @@ class Hopper:
         return None if internals.gluon_source() else "this Triton's Gluon has changed; update ninjaless"
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
-        is_persistent = PERSISTENT
-        taken = torch.empty(1, dtype=torch.int32, device="meta") if is_persistent else None
-        launch = _attend.prepare(sample._replace(taken=taken), problem.pattern, problem.scoring)
+        pattern = problem.pattern
+        taken = torch.empty(1, dtype=torch.int32, device="meta") if _is_persistent(pattern, sample) else None
+        launch = _attend.prepare(sample._replace(taken=taken), pattern, problem.scoring)
 
         def fill(buffers: Buffers) -> None:
-            problem.pattern.clear(buffers)
-            launch(buffers._replace(taken=buffers.lse.new_zeros(1, dtype=torch.int32)) if is_persistent else buffers)
+            pattern.clear(buffers)
+            launch(buffers if taken is None else buffers._replace(taken=buffers.lse.new_zeros(1, dtype=torch.int32)))
 
-        return fill
+        return fill if pattern.is_ragged or taken is not None else launch
 
     def prepare_gradients(self, problem: Problem, sample: Buffers) -> Fill:
         prepare = one_pass.prepare if one_pass.suits(problem, sample) else backward.prepare_two_passes
@@ -78,11 +80,9 @@ class Hopper:
         *_, heads, width = tensor.shape
         strides = [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         longest = max((heads - 1) * strides[-2] + width, _fine_axis(tensor.shape, strides)[-1])
-        return has_aligned_rows(tensor) and longest < INT32_LIMIT
+        return has_aligned_rows(tensor) and longest < INT32_LIMIT and sum(strides[1:-2]) * tensor.itemsize < _WRAP // 2
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
-        if job is Job.ALL_GRADIENTS:
-            return Config(64, 2**13 // heads.dim, 4, 2, warpgroups=2, registers=168)
         if job is Job.QUERY_GRADIENT and isinstance(pattern, Band) and not heads.is_plain:
             return _CONFIG_WITH_ROOM
         return plans.cheapest(_CONFIGS[job], pattern, job)
@@ -100,11 +100,12 @@ class Hopper:
         if not is_ragged:
             described = operand.tensor_map((batch, *tokens, channels), (batch_stride, *strides, 1), box_shape)
             return Mapped(described, head_stride, Constant(False), None, None)
-        step, whole, steps = _fine_axis(operand.shape, operand.live_strides)
-        described = operand.tensor_map((steps, *tokens, channels), (step, *strides, 1), box_shape, start=-whole)
-        return Mapped(
-            described, head_stride, Constant(True), batch_stride // step, Triple(*[s // step for s in strides])
-        )
+        step, steps = _fine_axis(operand.shape, operand.live_strides)
+        wrap = _WRAP // operand.dtype.itemsize - sum(strides)
+        shape = steps, RAGGED_LENGTH + 1, RAGGED_LENGTH, RAGGED_LENGTH, channels
+        described = operand.tensor_map(shape, (step, wrap, *strides[1:], 1), box_shape)
+        in_steps = Triple(*[stride // step for stride in strides])
+        return Mapped(described, head_stride, Constant(True), batch_stride // step, in_steps)
 
     def kernel(self, job: Job) -> object:
         from ninjaless.attention.kernels.hopper.backward import key_gradients, query_gradient
@@ -120,21 +121,23 @@ class Hopper:
         return {"num_warps": 4, "maxnreg": config.registers}
 
 
-PERSISTENT, RESIDENT = False, 1
+def _is_persistent(pattern: Pattern, sample: Buffers) -> bool:
+    """Narrow heads make a block so short that fetching the next one's first boxes meanwhile pays."""
+    return isinstance(pattern, Band) and sample.query.shape[-1] == 64
 
 
 @Planned
 def _attend(gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch:
     launch = plans.forward_launch(gpu, buffers, HOPPER, pattern, scoring)
     queue = Queue(buffers.taken and buffers.taken.pointer(), launch.programs)
-    programs = min(launch.programs, RESIDENT * gpu.sm_count) if buffers.taken else launch.programs
+    programs = min(launch.programs, gpu.sm_count) if buffers.taken else launch.programs
     return launch._replace(programs=programs, arguments=(*launch.arguments, queue))
 
 
-def _fine_axis(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
-    """Of a ragged `Mapped`: its first axis' stride, how early it starts, and that axis' length."""
-    step, whole = math.gcd(*strides[:-2]) or shape[-1], sum(map(operator.mul, shape[1:-2], strides[1:-2]))
-    return step, whole, ((shape[0] - 1) * strides[0] + whole) // step + 1
+def _fine_axis(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The stride and length of a ragged `Mapped`'s first axis, which reaches the end of any sample."""
+    step = math.gcd(*strides[:-2]) or shape[-1]
+    return step, (sum(map(operator.mul, shape[:-2], strides[:-2])) - strides[0]) // step + 1
 
 
 HOPPER = Hopper()

@@ -20,24 +20,22 @@ from ninjaless.runtime.plans import Planned
 if TYPE_CHECKING:
     from ninjaless.attention.backends.flash.backward import BackwardKernels
 
-KNOBS = 0
+KNOBS = 14
 # Keys that a query sees. With fewer, starting and finishing the sums costs more than two products. With more, integer
 # sums would be too coarse even for random data.
-FEWEST_KEYS = 1024
+FEWEST_KEYS, FEWEST_KEYS_IN_FLOATS = 3072, 1024
 _MOST_KEYS = {torch.bfloat16: 2**18, torch.float16: 2**15}
 
 
 def suits(problem: Problem, sample: Buffers) -> bool:
-    volume = problem.pattern.volume
-    return (
-        sample.key_grad is not None
-        and sample.additional_keys is None
-        and not problem.scoring.softcap
-        and not problem.scoring.dropout
-        and volume >= FEWEST_KEYS
-        and (volume <= _MOST_KEYS[sample.query.dtype] or not problem.scoring.deterministic)
-        and internals.gluon_tma_add() is not None
-    )
+    volume, scoring = problem.pattern.volume, problem.scoring
+    if sample.key_grad is None or sample.additional_keys is not None or scoring.softcap or scoring.dropout:
+        return False
+    if sample.query.shape[-1] != 128 or internals.gluon_tma_add() is None:  # at 64, two passes are as quick
+        return False
+    if scoring.deterministic:
+        return FEWEST_KEYS <= volume <= _MOST_KEYS[sample.query.dtype]
+    return volume >= FEWEST_KEYS_IN_FLOATS
 
 
 def prepare(kernels: BackwardKernels, problem: Problem, sample: Buffers) -> Fill:

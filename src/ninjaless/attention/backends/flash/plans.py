@@ -194,8 +194,9 @@ class Arguments:
         both, box = (self._buffers.additional_keys, self._buffers.additional_values), (1, 1, self.config.block_n)
         if both[0] is None:
             return AdditionalKeys(None, None, None, NO_TABLE, Constant(False))
-        keys, values = [self._source(each, box) for each in both]
-        return AdditionalKeys(keys, values, both[0].shape[1], self._plan.additional_lengths, Constant(True))
+        lengths = self._plan.additional_lengths
+        keys, values = [self._kernels.source(self.address, each, box, None, lengths.data is not None) for each in both]
+        return AdditionalKeys(keys, values, both[0].shape[1], lengths, Constant(True))
 
     @property
     def key_grads(self) -> Keys:

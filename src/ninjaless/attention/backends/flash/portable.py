@@ -115,7 +115,7 @@ class Portable:
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
         if isinstance(pattern, Band) and pattern.packed_heads:
-            return _decoding_config(gpu, pattern.queries * pattern.packed_heads, heads)
+            return _decoding_config(gpu, pattern, heads)
         widest = max(heads.dim, heads.value_dim)
         is_small, is_tuned = pattern.volume < SMALL_WINDOW, gpu.arch == 90 and heads.is_plain
         if widest > 128 and heads.itemsize == 2 and is_tuned and not is_small and job in _WIDE_HEADS:
@@ -159,12 +159,18 @@ class Portable:
         return {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
 
 
-def _decoding_config(gpu: Gpu, rows: int, heads: Heads) -> Config:
-    """The longest steps that leave room for a second block."""
-    block_m = 16 if rows <= 16 or heads.itemsize == 4 else 64
-    configs = (Config(block_m, block_n, 4, stages) for block_n, stages in ((64, 3), (64, 2), (32, 2)))
-    room = max(gpu.shared_memory // 2, 96 * 1024)
-    return next((each for each in configs if _shared_memory(each, heads, Job.FORWARD) <= room), _SMALLEST)
+def _decoding_config(gpu: Gpu, pattern: Band, heads: Heads) -> Config:
+    block_m = 16 if pattern.queries * (pattern.packed_heads or 1) <= 16 or heads.itemsize == 4 else 64
+    configs = (Config(block_m, block_n, 4, stages) for block_n, stages in ((64, 3), (32, 3), (32, 2)))
+    # Without wgmma Triton keeps one stage fewer in shared memory.
+    fitting = (
+        c
+        for c in configs
+        if _shared_memory(c._replace(stages=c.stages - (block_m < 64)), heads, Job.FORWARD) <= gpu.shared_memory
+    )
+    config = next(fitting, _SMALLEST)
+    # It shares the stages between the pages' numbers and the keys.
+    return config._replace(stages=2 * config.stages - 1) if pattern.is_paged else config
 
 
 def _shared_memory(config: Config, heads: Heads, job: Job) -> int:

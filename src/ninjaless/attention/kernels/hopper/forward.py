@@ -43,7 +43,7 @@ class Rings(NamedTuple):
     query: Ring  # a stage for each warpgroup, twice over if the next block's may arrive early
     key: Ring
     value: Ring
-    programs: Ring
+    programs: Ring  # from the producer, which takes them from the `Queue`
 
 
 @gluon.jit
@@ -86,6 +86,7 @@ def _produce_block(
     done: gl.tensor,
     turn: gl.tensor,
 ) -> gl.tensor:
+    """`done` counts this thread block's earlier programs, and `turn` their steps."""
     block = walk.locate(walk, program)
     for warpgroup in gl.static_range(walk.warpgroups):
         ours = walk.own(walk, block, warpgroup, 0)

@@ -1,7 +1,10 @@
 """The backward pass of FlashAttention-3: five products, where the two kernels of `backward.py` make seven.
 
-A block owns keys. Its two warpgroups pool their dS in shared memory, each multiplies out half of the step's share of
-dQ, and a warp adds that share to global memory by TMA. `portable/query_sums.py` starts and finishes those sums.
+A block owns 128 keys. Its two warpgroups pool their dS in shared memory, each multiplies out 64 channels of the step's
+share of dQ, and a warp adds that share to global memory by TMA. `portable/query_sums.py` starts and finishes the sums.
+
+A share is computed one step late. So neither warpgroup waits for the other, and one has the tensor cores while the
+other takes exponentials.
 """
 
 from __future__ import annotations
@@ -20,7 +23,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ninjaless.attention.kernels.arguments import Keys, Mapped, Queries, Rows, Scale, Walk
 from ninjaless.attention.kernels.division import divide
-from ninjaless.attention.kernels.dropout import dropout_rows, dropped_out
 from ninjaless.attention.kernels.hopper.pipeline import (
     Ring,
     Shared,
@@ -38,10 +40,11 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     reserve,
     row_numbers,
     store_through,
+    tiles_for,
     times_transposed,
 )
 from ninjaless.attention.kernels.portable.query_sums import UNITS
-from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, recompute_weights, scaled, through_cap
+from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, recompute_weights
 from ninjaless.runtime import internals
 from ninjaless.runtime.arguments import Divisor
 
@@ -51,7 +54,7 @@ _tma_add = internals.gluon_tma_add()
 class Rings(NamedTuple):
     query: Ring
     out_grad: Ring
-    scalars: Ring  # each query's normalizer, delta, and units in a 1
+    scalars: Ring  # each query's normalizer, minus delta, and how many units make a 1
     key: Ring  # these two have a stage for each warpgroup, used once
     value: Ring
     score_grads: Ring  # [keys, queries]
@@ -94,145 +97,136 @@ def _add_shares(walk: Walk, rings: Rings, sums: Mapped) -> None:
     cursor = walk.start(walk, block)
     for step in range(block.steps):
         corner = coordinates(sums, block.batch, block.head, walk.visited(walk, block, cursor, 0))
-        _tma_add(sums.descriptor, corner, arrived(rings.share, step))
+        arrived(rings.score_grads, step + 1)
+        _tma_add(sums.descriptor, corner, rings.share.tiles.index(0))
         tma.store_wait(0)
         release(rings.share, step)
         cursor = walk.advance(walk, block, cursor)
 
 
 @gluon.jit
-def _half(matrix: Shared, axis: gl.constexpr, warpgroup: gl.constexpr) -> Shared:
-    """A share is 64 by 128 or 128 by 64, so a warpgroup's half of it is square."""
-    if matrix.shape[axis] == 64:
-        return matrix
-    else:
-        return matrix.slice(64 * warpgroup, 64, axis)
+def _own_tile(ring: Ring, warpgroup: gl.constexpr, step: gl.tensor) -> Shared:
+    """Its address seems to vary with the step, or the compiler would keep each slice's descriptor in registers."""
+    return as_matrix(ring.tiles.index(warpgroup + (step >> 30)))
 
 
 @gluon.jit
-def _pool(
-    rings: Rings,
-    step: gl.tensor,
-    score_grads: gl.tensor,
-    real: gl.tensor,
-    sticks_out: gl.tensor,
-    warpgroup: gl.constexpr,
-) -> None:
-    ours = rings.score_grads.tiles.index(reserve(rings.score_grads, step)).slice(64 * warpgroup, 64, 0)
-    ours.store(score_grads)
-    if sticks_out:  # rows past the edge must not add to dQ
-        ours.store(gl.where(real[:, None], ours.load(score_grads.type.layout), 0.0))
-    fence_async_shared()
-    publish(rings.score_grads, step)
-
-
-@gluon.jit
-def _start_share(rings: Rings, step: gl.tensor, warpgroup: gl.constexpr) -> gl.tensor:
-    pooled = rings.score_grads.tiles.index(step & 1)
-    mbarrier.wait(rings.score_grads.filled.index(step & 1), step >> 1 & 1, step >= 0)
+def _start_share(rings: Rings, pooled: Shared, step: gl.tensor, warpgroup: gl.constexpr) -> gl.tensor:
     share = gl.zeros([64, 64], gl.float32, accumulator_layout(64))
     for owner in gl.static_range(2):
-        score_grads = _half(pooled.slice(64 * owner, 64, 0), 1, warpgroup).permute((1, 0))
-        k = _half(as_matrix(rings.key.tiles.index(owner)), 1, warpgroup)
-        share = warpgroup_mma(score_grads, k, share, use_acc=owner > 0, is_async=True)
+        k = _own_tile(rings.key, owner, step).slice(64 * warpgroup, 64, 1)
+        share = warpgroup_mma(pooled.slice(64 * owner, 64).permute((1, 0)), k, share, use_acc=owner > 0, is_async=True)
     return share
 
 
 @gluon.jit
-def _hand_over(
+def _end_step(
     rings: Rings, step: gl.tensor, share: gl.tensor, units: gl.tensor, warpgroup: gl.constexpr, permuted: gl.constexpr
 ) -> None:
-    mbarrier.arrive(rings.score_grads.drained.index(step & 1), pred=step >= 0)
+    """Hand over the last step's share and this step's dS. Before the first step there is none, and nothing reads it."""
     if rings.share.tiles.dtype.is_int():
-        share = gl.inline_asm_elementwise(
-            "cvt.rni.s32.f32 $0, $1;", "=r,r", [share * units[:, None]], gl.int32, True, 1
-        )
+        share = gl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,r", [share], gl.int32, True, 1)
     if permuted:
         share = share.reshape(64, 2, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(64, 64)
-    mbarrier.wait(rings.share.drained.index(0), (step & 1) ^ 1, step >= 0)
-    _half(_half(as_matrix(rings.share.tiles.index(0)), 0, warpgroup), 1, warpgroup).store(share)
+    reserve(rings.share, gl.maximum(step - 1, 0))
+    as_matrix(rings.share.tiles.index(0)).slice(64 * warpgroup, 64, 1).store(share)
     fence_async_shared()
-    mbarrier.arrive(rings.share.filled.index(0), pred=step >= 0)
+    publish(rings.score_grads, step)
 
 
 @gluon.jit
 def _consume_boxes(
     walk: Walk, rings: Rings, scale: Scale, grads: Keys, knobs: gl.constexpr, warpgroup: gl.constexpr
 ) -> None:
-    lag: gl.constexpr = knobs & 1
-    early: gl.constexpr = knobs & 2
-    permuted: gl.constexpr = knobs & 4
-    folds_delta: gl.constexpr = knobs & 16
-    width: gl.constexpr = grads.key.width
-    by_column: gl.constexpr = gl.SliceLayout(0, accumulator_layout(walk.block_n))
-    by_query: gl.constexpr = gl.SliceLayout(1, accumulator_layout(64))
-    columns = gl.arange(0, walk.block_n, by_column)
-    rows = gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(walk.block_n)))
+    by_column: gl.constexpr = gl.SliceLayout(0, accumulator_layout(64))
+    by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(64))
+    rows, columns = gl.arange(0, 64, by_row), gl.arange(0, 64, by_column)
     block = walk.locate(walk, gl.program_id(0))
-    bounds, ours = walk.row_bounds(walk, block, warpgroup, rows), walk.own(walk, block, warpgroup, rows)
-    row_terms = dropout_rows(walk, block, ours)
-    sticks_out = gl.min(ours.real.to(gl.int32), 0) == 0
-    k, v = acquire(rings.key, warpgroup), acquire(rings.value, warpgroup)
-    arrived(rings.key, 1 - warpgroup)
+    bounds, is_real = walk.row_bounds(walk, block, warpgroup, rows), walk.own(walk, block, warpgroup, rows).real
+    sticks_out = gl.min(is_real.to(gl.int32), 0) == 0
+    for owner in gl.static_range(2):
+        arrived(rings.key, owner)
+    spent = acquire(rings.value, warpgroup)
+    if knobs & 8 and warpgroup == 1:
+        mbarrier.wait(rings.key.drained.index(0), 0, block.steps > 0)
 
-    key_total = gl.zeros([64, width], gl.float32, accumulator_layout(width))
-    value_total = gl.zeros([64, width], gl.float32, accumulator_layout(width))
-    units = gl.zeros([64], gl.float32, by_query)
+    key_total = gl.zeros([64, 128], gl.float32, accumulator_layout(128))
+    value_total = gl.zeros([64, 128], gl.float32, accumulator_layout(128))
+    units = gl.zeros([64], gl.float32, by_row)
     cursor = walk.start(walk, block)
     for step in range(block.steps):
-        if folds_delta:
-            scalars = arrived(rings.scalars, step)
-            start = scalars.slice(walk.block_n, walk.block_n).load(by_column)[None, :]
-            start = gl.broadcast(start, rows[:, None])[0]
-            start = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [start], gl.float32, False, 1)
+        scalars = arrived(rings.scalars, step)
+        normalizer = scalars.slice(0, 64).load(by_column)
+        if knobs & 1:
+            minus_delta = scalars.slice(64, 64).load(by_column)
         q = acquire(rings.query, step)
-        scoring = times_transposed(k, q, True)
+        scoring = times_transposed(_own_tile(rings.key, warpgroup, step), q, True)
         out_grad = acquire(rings.out_grad, step)
-        if folds_delta:
-            pending = warpgroup_mma(v, out_grad.permute((1, 0)), start, is_async=True)
-        else:
-            pending = times_transposed(v, out_grad, True)
-            scalars = arrived(rings.scalars, step)
-        normalizer = scalars.slice(0, walk.block_n).load(by_column)
-        raw = scaled(warpgroup_mma_wait(1, deps=[scoring]), scale)
-        scores = walk.mask(walk, bounds, cursor, columns, raw)
+        pending = times_transposed(_own_tile(rings.value, warpgroup, step), out_grad, True)
+        if not knobs & 1:
+            minus_delta = scalars.slice(64, 64).load(by_column)
+        scores = walk.mask(walk, bounds, cursor, columns, warpgroup_mma_wait(1, deps=[scoring]))
         weights = recompute_weights(scores, normalizer[None, :], scale)
-        box = walk.visited(walk, block, cursor, columns)
-        kept = as_operand(dropped_out(walk, row_terms, box, weights), k.dtype, width)
-        if early:
+        if knobs & 2:
+            weights = warpgroup_mma_wait(1, deps=[weights])
+            pooled = _pooled_before(rings, step)
+        kept = as_operand(weights, q.dtype, 128)
+        if knobs & 32:
             value_total = warpgroup_mma(kept, out_grad, value_total, is_async=True)
-        weight_grads = dropped_out(walk, row_terms, box, warpgroup_mma_wait(1 if early else 0, deps=[pending]))
-        if not folds_delta:
-            weight_grads += scalars.slice(walk.block_n, walk.block_n).load(by_column)[None, :]
-        score_grads = (through_cap(weights, raw, scale) * weight_grads).to(k.dtype)
-        if not early and not lag:
-            value_total = warpgroup_mma(kept, out_grad, value_total, is_async=True)
-        operand = as_operand(score_grads, k.dtype, width)
+        score_grads = (
+            weights * (warpgroup_mma_wait(1 if knobs & 32 else 0, deps=[pending]) + minus_delta[None, :])
+        ).to(q.dtype)
+        operand = as_operand(score_grads, q.dtype, 128)
+        if knobs & 8 and warpgroup == 0:
+            mbarrier.arrive(rings.key.drained.index(0), pred=step == 0)
+        if not knobs & 2:
+            pooled = _pooled_before(rings, step)
 
-        if not lag:
-            _pool(rings, step, score_grads, ours.real, sticks_out, warpgroup)
-            units = _half(scalars.slice(2 * walk.block_n, walk.block_n), 0, warpgroup).load(by_query)
-        share = _start_share(rings, step - lag, warpgroup)
-        if lag and not early:
+        ours = rings.score_grads.tiles.index(step & 1).slice(64 * warpgroup, 64)
+        if knobs & 16:
+            ours.store(score_grads)
+        share = _start_share(rings, pooled, step, warpgroup)
+        if not knobs & 32:
             value_total = warpgroup_mma(kept, out_grad, value_total, is_async=True)
         key_total = warpgroup_mma(operand, q, key_total, is_async=True)
-        if lag:
-            _pool(rings, step, score_grads, ours.real, sticks_out, warpgroup)
-        share = warpgroup_mma_wait(2 if lag and not early else 1, deps=[share])
-        _hand_over(rings, step - lag, share, units, warpgroup, permuted)
-        if lag:
-            units = _half(scalars.slice(2 * walk.block_n, walk.block_n), 0, warpgroup).load(by_query)
-        value_total, key_total, _, _ = warpgroup_mma_wait(0, deps=[value_total, key_total, kept, operand])
-        release(rings.query, step)  # and with it dO and the scalars
+        if not knobs & 16:
+            ours.store(score_grads)
+        if sticks_out:  # rows past the edge must not add to dQ
+            ours.store(gl.where(is_real[:, None], ours.load(score_grads.type.layout), 0.0))
+        next_units = scalars.slice(128, 64).load(by_row)
         cursor = walk.advance(walk, block, cursor)
-    if lag:
-        share = warpgroup_mma_wait(0, deps=[_start_share(rings, block.steps - 1, warpgroup)])
-        _hand_over(rings, block.steps - 1, share, units, warpgroup, permuted)
+        _end_step(
+            rings,
+            step,
+            _in_units(rings, warpgroup_mma_wait(1 if knobs & 32 else 2, deps=[share]), units),
+            units,
+            warpgroup,
+            knobs & 4,
+        )
+        units = next_units
+        value_total, key_total, _, _ = warpgroup_mma_wait(0, deps=[value_total, key_total, kept, operand])
+        release(rings.query, step)  # and with it dO
+    share = warpgroup_mma_wait(0, deps=[_start_share(rings, _pooled_before(rings, block.steps), 0, warpgroup)])
+    _end_step(rings, block.steps, _in_units(rings, share, units), units, warpgroup, knobs & 4)
 
     # The other warpgroup may still be reading these keys, so both gradients go out through the values' tile.
-    in_rows = walk.own(walk, block, warpgroup, row_numbers(width))
-    store_through(v, grads.key, block.batch, block.head, in_rows, key_total * scale.whole)
-    store_through(v, grads.value, block.batch, block.head, in_rows, value_total)
+    in_rows = walk.own(walk, block, warpgroup, row_numbers(128))
+    store_through(spent, grads.key, block.batch, block.head, in_rows, key_total * scale.whole)
+    store_through(spent, grads.value, block.batch, block.head, in_rows, value_total)
+
+
+@gluon.jit
+def _in_units(rings: Rings, share: gl.tensor, units: gl.tensor) -> gl.tensor:
+    if rings.share.tiles.dtype.is_int():
+        share *= units[:, None]
+    return share
+
+
+@gluon.jit
+def _pooled_before(rings: Rings, step: gl.tensor) -> Shared:
+    """Once both warpgroups have ended the last step, its dS is there, and the tile of the one before it is free."""
+    mbarrier.wait(rings.score_grads.filled.index(step - 1 & 1), step - 1 >> 1 & 1)
+    return rings.score_grads.tiles.index(step - 1 & 1)
 
 
 @gluon.jit
@@ -247,19 +241,21 @@ def all_gradients(
     grads: Keys,
     knobs: gl.constexpr,
 ) -> None:
-    floats = gl.allocate_shared_memory(
-        gl.float32, [walk.stages, 4 * walk.block_n], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
-    halves = gl.allocate_shared_memory(keys.key.descriptor.dtype, [2, 128, walk.block_n], gl.NVMMASharedLayout(128, 16))
-    query, out_grad = make_ring(queries.query, walk.stages, 2), make_ring(queries.out_grad, walk.stages, 2)
+    gl.static_assert(walk.block_n == 64 and grads.key.width == 128)
+    floats = gl.allocate_shared_memory(gl.float32, [2, 256], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    halves = gl.allocate_shared_memory(keys.key.descriptor.dtype, [2, 128, 64], gl.NVMMASharedLayout(128, 16))
+    query = make_ring(queries.query, walk.stages, 2)
+    stepped = barriers(
+        2, 2
+    )  # each arrival costs a warpgroup a fence, so this one stands for all that a step's end means
     rings = Rings(
         query,
-        Ring(out_grad.tiles, out_grad.filled, query.drained),
-        Ring(floats, barriers(walk.stages, 1), query.drained),
+        Ring(tiles_for(queries.out_grad, walk.stages), barriers(walk.stages, 1), query.drained),
+        Ring(floats, barriers(2, 1), stepped),
         make_ring(keys.key, 2, 1),
         make_ring(keys.value, 2, 1),
-        Ring(halves, barriers(2, 2), barriers(2, 2)),
-        make_ring(sums, 1, 1, producers=2),
+        Ring(halves, stepped, stepped),
+        Ring(tiles_for(sums, 1), stepped, barriers(1, 1)),
     )
     fence_async_shared()  # TMA must see the barriers' first state
     gl.warp_specialize(
@@ -270,5 +266,5 @@ def all_gradients(
             (_add_shares, (walk, rings, sums)),
         ],
         [4, 1, 1],
-        [240, 24, 24] if knobs & 8 else [232, 40, 40],
+        [240, 24, 24],
     )

@@ -8,10 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
-from ninjaless.attention.kernels.arguments import Mapped, Rows, Walk
+from ninjaless.attention.kernels.arguments import RAGGED_LENGTH, Mapped, Rows, Walk
 from ninjaless.attention.kernels.rows import Box, distance, store_channels
 
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.9
+_RAGGED_LENGTH = gl.constexpr(RAGGED_LENGTH)
 
 Shared: TypeAlias = gl.shared_memory_descriptor
 
@@ -31,6 +32,7 @@ def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
+    """Pass all of them on. Triton would reuse an idle one's memory, over which the hardware may yet write it back."""
     made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(count):
         mbarrier.init(made.index(index), arrivals)
@@ -38,11 +40,15 @@ def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def make_ring(source: Mapped, stages: gl.constexpr, consumers: gl.constexpr, producers: gl.constexpr = 1) -> Ring:
+def tiles_for(source: Mapped, stages: gl.constexpr) -> Shared:
     box: gl.constexpr = source.descriptor.block_shape
     shape: gl.constexpr = [stages, 1, box[1], box[2], box[3], box[4]]
-    tiles = gl.allocate_shared_memory(source.descriptor.dtype, shape, source.descriptor.layout)
-    return Ring(tiles, barriers(stages, producers), barriers(stages, consumers))
+    return gl.allocate_shared_memory(source.descriptor.dtype, shape, source.descriptor.layout)
+
+
+@gluon.jit
+def make_ring(source: Mapped, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
+    return Ring(tiles_for(source, stages), barriers(stages, 1), barriers(stages, consumers))
 
 
 @gluon.jit
@@ -58,9 +64,7 @@ def coordinates(source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> 
     t, y, x = box.corner.t, box.corner.y, box.corner.x
     if source.is_ragged:
         batch = batch * source.batch + distance(box.end, source.tokens)
-        t += source.descriptor.shape[1] - box.end.t
-        y += source.descriptor.shape[2] - box.end.y
-        x += source.descriptor.shape[3] - box.end.x
+        t, y, x = _RAGGED_LENGTH, y - box.end.y + _RAGGED_LENGTH, x - box.end.x + _RAGGED_LENGTH
     return batch, t, y, x, head * source.head
 
 
@@ -189,11 +193,7 @@ def specialize(
     """Run `produce(*sources)` on one warp, and `consume(*arguments, warpgroup)` on each warpgroup."""
     fence_async_shared()  # TMA must see the barriers' first state
     registers: gl.constexpr = _registers(walk.warpgroups, walk.registers)
-    if walk.warpgroups == 1:
-        gl.warp_specialize(
-            [(_consume_as, (consume, arguments, 0)), (_produce_with, (produce, sources))], [1], registers
-        )
-    elif walk.warpgroups == 2:
+    if walk.warpgroups == 2:
         gl.warp_specialize(
             [
                 (_consume_as, (consume, arguments, 0)),
@@ -203,7 +203,7 @@ def specialize(
             [4, 1],
             registers,
         )
-    elif walk.warpgroups == 3:
+    else:
         gl.warp_specialize(
             [
                 (_consume_as, (consume, arguments, 0)),
@@ -212,17 +212,5 @@ def specialize(
                 (_produce_with, (produce, sources)),
             ],
             [4, 4, 1],
-            registers,
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume_as, (consume, arguments, 0)),
-                (_consume_as, (consume, arguments, 1)),
-                (_consume_as, (consume, arguments, 2)),
-                (_consume_as, (consume, arguments, 3)),
-                (_produce_with, (produce, sources)),
-            ],
-            [4, 4, 4, 1],
             registers,
         )

@@ -76,8 +76,6 @@ def start_query_sums(
     if bounds.data is not None:
         both = _extremes_of(extremes, block, heads_per_key)
         key, value = tl.load(both).to(tl.float32, bitcast=True), tl.load(both + 1).to(tl.float32, bitcast=True)
-        if walk.dropout.seed is not None:
-            value *= walk.dropout.gain
         score_grads = _norms(out_grad) * value + tl.abs(delta)
         if out_grad.dtype == tl.float16:  # an integer would hide that dS overflowed
             score_grads = tl.where(score_grads < 65504, score_grads, float("inf"))
@@ -110,8 +108,10 @@ def finish_query_gradient(
         total *= unit[:, None]
         # Each share is off by up to half a unit. This is 14 standard deviations of their sum.
         error = 4 * tl.sqrt(block.steps * (walk.block_n / KEYS_PER_SHARE)) * unit
-        size = tl.max(tl.abs(total), 1)
-        size += tl.sum(size) / tl.maximum(tl.sum(ours.real.to(tl.float32)), 1)
+        # A row that nearly cancels is measured by the block's geometric mean, which one huge row cannot raise much.
+        size, counts = tl.max(tl.abs(total), 1), unit > 0
+        logs = tl.where(counts, tl.log2(tl.maximum(size, unit)), 0.0)
+        size += tl.exp2(tl.sum(logs) / tl.maximum(tl.sum(counts.to(tl.float32)), 1))
         rounding: tl.constexpr = 0.5 ** (query_grad.data.dtype.element_ty.fp_mantissa_width + 1)
         is_precise = tl.min(((error <= size * rounding) & (unit < float("inf"))).to(tl.int32)) == 1
     if is_precise:

@@ -61,6 +61,13 @@ class Block(NamedTuple):
     seen: Interval
 
 
+class Cursor(NamedTuple):
+    """Pages are looked up further ahead than keys are fetched, and Triton can run a counter at only one distance."""
+
+    position: tl.tensor
+    walked: tl.tensor
+
+
 class Bounds(NamedTuple):
     """What each own token sees, the range that all of them see, and the range that any does."""
 
@@ -210,48 +217,52 @@ def band_bounds(walk: Walk, block: Block, warpgroup: tl.constexpr, rows: tl.tens
 
 
 @triton.jit
-def first_in_band(walk: Walk, block: Block) -> tl.tensor:
-    return block.seen.low
+def first_in_band(walk: Walk, block: Block) -> Cursor:
+    return Cursor(block.seen.low, block.seen.low * 0)
 
 
 @triton.jit
-def next_in_band(walk: Walk, block: Block, cursor: tl.tensor) -> tl.tensor:
-    return cursor + walk.block_n
+def next_in_band(walk: Walk, block: Block, cursor: Cursor) -> Cursor:
+    return Cursor(cursor.position + walk.block_n, cursor.walked + walk.block_n)
 
 
 @triton.jit
-def _page_of(walk: Walk, block: Block, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Its page, and its place there."""
-    index, place = divide(tl.minimum(position, walk.pattern.keys - 1), walk.pattern.page_size)
-    return bounded_entry(walk.pattern.page_table, block.sequence, index, walk.pattern.pages - 1), place
+def _page_of(walk: Walk, block: Block, cursor: Cursor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each one's page, and its place there."""
+    position = tl.minimum(block.seen.low + cursor.walked + columns, walk.pattern.keys - 1)
+    index = divide(position, walk.pattern.page_size)[0]
+    page = bounded_entry(walk.pattern.page_table, block.sequence, index, walk.pattern.pages - 1)
+    return page, divide(cursor.position + columns, walk.pattern.page_size)[1]
 
 
 @triton.jit
-def visited_in_band(walk: Walk, block: Block, cursor: tl.tensor, columns: tl.tensor) -> Box:
-    remaining = block.seen.high - cursor
+def visited_in_band(walk: Walk, block: Block, cursor: Cursor, columns: tl.tensor) -> Box:
+    remaining = block.seen.high - cursor.position
     if walk.pattern.page_table.data is None:
-        return line(cursor, block.seen.high, columns)
+        return line(cursor.position, block.seen.high, columns)
     elif walk.pattern.has_whole_pages:
-        page, place = _page_of(walk, block, cursor)
+        page, place = _page_of(walk, block, cursor, 0)
         end = Triple(1, page + 1, tl.minimum(place + remaining, walk.pattern.page_size.value))
         return Box(Triple(0, page, place), Triple(0, 0, columns), columns < remaining, end)
     else:
-        page, place = _page_of(walk, block, cursor + columns)
+        page, place = _page_of(walk, block, cursor, columns)
         return Box(Triple(0, 0, 0), Triple(0, page, place), columns < remaining, Triple(1, 1, 1))
 
 
 @triton.jit
-def band_is_seen(walk: Walk, bounds: Bounds, cursor: tl.tensor) -> tl.tensor:
-    return (cursor < bounds.any_high) & (cursor + walk.block_n > bounds.any_low)
+def band_is_seen(walk: Walk, bounds: Bounds, cursor: Cursor) -> tl.tensor:
+    return (cursor.position < bounds.any_high) & (cursor.position + walk.block_n > bounds.any_low)
 
 
 @triton.jit
-def mask_band(walk: Walk, bounds: Bounds, cursor: tl.tensor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
+def mask_band(walk: Walk, bounds: Bounds, cursor: Cursor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
     if walk.pattern.slopes.data is not None:
-        distance = (bounds.level - cursor).to(tl.float32)[:, None] - columns.to(tl.float32)[None, :]
+        distance = (bounds.level - cursor.position).to(tl.float32)[:, None] - columns.to(tl.float32)[None, :]
         scores -= bounds.slope[:, None] * tl.abs(distance)
-    if (cursor < bounds.common_low) | (cursor + walk.block_n > bounds.common_high):
-        slot = ((cursor - bounds.low)[:, None] + (columns & 6)[None, :]) + (columns & -7)[None, :]
+    # Were the next position computed here too, Triton would silently stop prefetching.
+    if (cursor.position < bounds.common_low) | (bounds.common_high - cursor.position < walk.block_n):
+        # On tensor cores only bits 1 and 2 of a column depend on the thread. Apart, the rest take no registers.
+        slot = (cursor.position - bounds.low)[:, None] + (columns & 6)[None, :] + (columns & -7)[None, :]
         is_visible = slot.to(tl.uint32) < bounds.width.to(tl.uint32)[:, None]  # a negative slot wraps
         scores = tl.where(is_visible, scores, float("-inf"))
     return scores
