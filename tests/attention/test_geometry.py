@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from ninjaless.attention import from_tile_order, neighborhood_attention, sliding_tile_attention, to_tile_order
-from ninjaless.attention.patterns.neighborhood import Axis
+from ninjaless.attention.patterns import Config
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.runtime.plans import divisor
 from tests.attention import reference
 
@@ -38,6 +39,16 @@ def test_one_box_is_trusted_only_where_it_covers_every_block():
             blocks = [(first, min(first + own, length) - 1) for first in range(0, length, own)]
             widest = max(longer.queries_seeing(b, length)[1] - longer.queries_seeing(a, length)[0] for a, b in blocks)
             assert not longer.one_box_suffices(own, widest - 1, inverse=True)
+
+
+def test_boxes_of_queries_suit_the_borders():
+    """A box 32 wide just covers the 31 queries that see 8 keys of the interior, and a border then takes two."""
+    pattern = Neighborhood((Axis(30, 18), Axis(48, 24), Axis(80, 24)))
+    shapes, scores = pattern.box_shapes(Config(64, 64, 4, 3, warpgroups=2), inverse=True), 1
+    for axis, own, stacked, visited in zip(pattern.axes, *shapes[:3], strict=True):
+        spans = (axis.span(axis.length, origin, own * stacked, True) for origin in range(0, axis.length, own * stacked))
+        scores *= sum(-(-span // visited) for span in spans) * visited * own * stacked / axis.length
+    assert scores < 1.61 * pattern.volume
 
 
 def test_reach_bounds_what_a_block_sees():

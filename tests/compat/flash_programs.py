@@ -8,6 +8,7 @@ import functools
 from unittest import mock
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ninjaless.attention import dense
 from tests.accuracy import overall_error
@@ -21,7 +22,8 @@ def assert_as_good_as_sdpa(results_of, flash, sdpa, exact):
     with mock.patch.object(dense, "attend", wraps=dense.attend) as attend:
         actual = results_of(flash)
     assert attend.called
-    theirs = results_of(sdpa)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        theirs = results_of(sdpa)  # with cuDNN's, FLUX's gradients come out as NaN
     for name, expected in results_of(exact).items():
         error, allowed = (overall_error(each[name], expected.double()) for each in (actual, theirs))
         assert error < 2 * allowed, f"{name}: the error is {error:.2e}, and SDPA's is {allowed:.2e}"

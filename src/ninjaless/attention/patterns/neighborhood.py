@@ -163,7 +163,9 @@ class Neighborhood(NamedTuple):
 
     def box_shapes(self, config: Config, inverse: bool) -> BoxShapes:
         """The boxes that waste the least. Ties go to the longest x, along which tokens adjoin."""
-        return _box_shapes(tuple(map(_typical, self.three_axes)), len(self.axes), config, inverse)
+        has_borders = inverse and self.volume >= SMALL_WINDOW and len(self.axes) > 1
+        axes = tuple([_typical(axis, has_borders) for axis in self.three_axes])
+        return _box_shapes(axes, len(self.axes), config, inverse)
 
     def walk(self, config: Config, buffers: Buffers, inverse: bool, heads_fastest: bool = False) -> WalkPlan:
         from ninjaless.attention.kernels.walks import boxes
@@ -206,11 +208,16 @@ class Neighborhood(NamedTuple):
         return plan._replace(additional_lengths=table(additional_lengths)) if additional_lengths else plan
 
 
-def _typical(axis: Axis) -> Axis:
-    """An undilated stand-in. All long axes get the same, so that a new image size keeps its compiled kernel."""
-    size = axis.group_size()
-    is_long = size > max(_SHORT_AXIS, 3 * axis.kernel // 2)
-    return axis._replace(length=0 if is_long else size, dilation=1)
+def _typical(axis: Axis, has_borders: bool) -> Axis:
+    """An undilated stand-in. All long axes get the same, so that a new image size keeps its compiled kernel.
+
+    It is endless, or else three windows long: near a border up to half as many queries again see a key, which would
+    spill out of a box that just fits elsewhere.
+    """
+    size, period = axis.group_size(), math.lcm(16, axis.stride)
+    if size > max(_SHORT_AXIS, 3 * axis.kernel // 2):
+        size = ceil_div(3 * axis.kernel, period) * period if has_borders else 0
+    return axis._replace(length=size, dilation=1)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,14 +13,13 @@ from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Rows
 from ninjaless.attention.patterns import Pattern
 from ninjaless.runtime import internals
-from ninjaless.runtime.arguments import Constant, Launch
+from ninjaless.runtime.arguments import Launch
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Planned
 
 if TYPE_CHECKING:
     from ninjaless.attention.backends.flash.backward import BackwardKernels
 
-KNOBS = 14
 # Keys that a query sees. With fewer, starting and finishing the sums costs more than two products. With more, integer
 # sums would be too coarse even for random data.
 FEWEST_KEYS, FEWEST_KEYS_IN_FLOATS = 3072, 1024
@@ -92,7 +91,7 @@ def _start(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scori
 def _gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scoring: Scoring) -> Launch:
     a = Arguments(gpu, buffers, kernels, pattern, scoring, Job.ALL_GRADIENTS)
     inputs = a.queries, a.address.scalars(buffers.bounds), a.keys, a.heads_per_key, a.scale
-    return a.launch(*inputs, a.per_query(buffers.query_sums), a.key_grads, Constant(KNOBS))
+    return a.launch(*inputs, a.per_query(buffers.query_sums), a.key_grads)
 
 
 @Planned
@@ -101,6 +100,4 @@ def _finish(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Pattern, scor
 
     a = Arguments(gpu, buffers, kernels, pattern, scoring, Job.QUERY_GRADIENT)
     sums = a.address.scalars(buffers.bounds), a.address.rows(buffers.query_sums), a.address.rows(buffers.query_grad)
-    return a.launch(
-        a.queries, a.keys, a.bias, a.heads_per_key, a.scale, *sums, Constant(KNOBS & 4), kernel=finish_query_gradient
-    )
+    return a.launch(a.queries, a.keys, a.bias, a.heads_per_key, a.scale, *sums, kernel=finish_query_gradient)

@@ -43,7 +43,7 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     tiles_for,
     times_transposed,
 )
-from ninjaless.attention.kernels.portable.query_sums import UNITS
+from ninjaless.attention.kernels.portable.query_sums import UNITS, shuffled
 from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, recompute_weights
 from ninjaless.runtime import internals
 from ninjaless.runtime.arguments import Divisor
@@ -120,24 +120,26 @@ def _start_share(rings: Rings, pooled: Shared, step: gl.tensor, warpgroup: gl.co
 
 
 @gluon.jit
-def _end_step(
-    rings: Rings, step: gl.tensor, share: gl.tensor, units: gl.tensor, warpgroup: gl.constexpr, permuted: gl.constexpr
-) -> None:
+def _pooled_before(rings: Rings, step: gl.tensor) -> Shared:
+    """Once both warpgroups have ended the last step, its dS is there, and the tile of the one before it is free."""
+    mbarrier.wait(rings.score_grads.filled.index(step - 1 & 1), step - 1 >> 1 & 1)
+    return rings.score_grads.tiles.index(step - 1 & 1)
+
+
+@gluon.jit
+def _end_step(rings: Rings, step: gl.tensor, share: gl.tensor, units: gl.tensor, warpgroup: gl.constexpr) -> None:
     """Hand over the last step's share and this step's dS. Before the first step there is none, and nothing reads it."""
     if rings.share.tiles.dtype.is_int():
+        share *= units[:, None]
         share = gl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,r", [share], gl.int32, True, 1)
-    if permuted:
-        share = share.reshape(64, 2, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(64, 64)
     reserve(rings.share, gl.maximum(step - 1, 0))
-    as_matrix(rings.share.tiles.index(0)).slice(64 * warpgroup, 64, 1).store(share)
+    as_matrix(rings.share.tiles.index(0)).slice(64 * warpgroup, 64, 1).store(shuffled(share))
     fence_async_shared()
     publish(rings.score_grads, step)
 
 
 @gluon.jit
-def _consume_boxes(
-    walk: Walk, rings: Rings, scale: Scale, grads: Keys, knobs: gl.constexpr, warpgroup: gl.constexpr
-) -> None:
+def _consume_boxes(walk: Walk, rings: Rings, scale: Scale, grads: Keys, warpgroup: gl.constexpr) -> None:
     by_column: gl.constexpr = gl.SliceLayout(0, accumulator_layout(64))
     by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(64))
     rows, columns = gl.arange(0, 64, by_row), gl.arange(0, 64, by_column)
@@ -147,8 +149,9 @@ def _consume_boxes(
     for owner in gl.static_range(2):
         arrived(rings.key, owner)
     spent = acquire(rings.value, warpgroup)
-    if knobs & 8 and warpgroup == 1:
-        mbarrier.wait(rings.key.drained.index(0), 0, block.steps > 0)
+    head_start = rings.key.drained.index(0)  # nothing refills the keys, so their barrier is free to stagger the two
+    if warpgroup == 1:
+        mbarrier.wait(head_start, 0, block.steps > 0)
 
     key_total = gl.zeros([64, 128], gl.float32, accumulator_layout(128))
     value_total = gl.zeros([64, 128], gl.float32, accumulator_layout(128))
@@ -157,76 +160,39 @@ def _consume_boxes(
     for step in range(block.steps):
         scalars = arrived(rings.scalars, step)
         normalizer = scalars.slice(0, 64).load(by_column)
-        if knobs & 1:
-            minus_delta = scalars.slice(64, 64).load(by_column)
         q = acquire(rings.query, step)
         scoring = times_transposed(_own_tile(rings.key, warpgroup, step), q, True)
         out_grad = acquire(rings.out_grad, step)
         pending = times_transposed(_own_tile(rings.value, warpgroup, step), out_grad, True)
-        if not knobs & 1:
-            minus_delta = scalars.slice(64, 64).load(by_column)
+        minus_delta = scalars.slice(64, 64).load(by_column)
         scores = walk.mask(walk, bounds, cursor, columns, warpgroup_mma_wait(1, deps=[scoring]))
         weights = recompute_weights(scores, normalizer[None, :], scale)
-        if knobs & 2:
-            weights = warpgroup_mma_wait(1, deps=[weights])
-            pooled = _pooled_before(rings, step)
         kept = as_operand(weights, q.dtype, 128)
-        if knobs & 32:
-            value_total = warpgroup_mma(kept, out_grad, value_total, is_async=True)
-        score_grads = (
-            weights * (warpgroup_mma_wait(1 if knobs & 32 else 0, deps=[pending]) + minus_delta[None, :])
-        ).to(q.dtype)
+        score_grads = (weights * (warpgroup_mma_wait(0, deps=[pending]) + minus_delta[None, :])).to(q.dtype)
         operand = as_operand(score_grads, q.dtype, 128)
-        if knobs & 8 and warpgroup == 0:
-            mbarrier.arrive(rings.key.drained.index(0), pred=step == 0)
-        if not knobs & 2:
-            pooled = _pooled_before(rings, step)
+        if warpgroup == 0:
+            mbarrier.arrive(head_start, pred=step == 0)
 
-        ours = rings.score_grads.tiles.index(step & 1).slice(64 * warpgroup, 64)
-        if knobs & 16:
-            ours.store(score_grads)
-        share = _start_share(rings, pooled, step, warpgroup)
-        if not knobs & 32:
-            value_total = warpgroup_mma(kept, out_grad, value_total, is_async=True)
+        share = _start_share(rings, _pooled_before(rings, step), step, warpgroup)
+        value_total = warpgroup_mma(kept, out_grad, value_total, is_async=True)
         key_total = warpgroup_mma(operand, q, key_total, is_async=True)
-        if not knobs & 16:
-            ours.store(score_grads)
+        ours = rings.score_grads.tiles.index(step & 1).slice(64 * warpgroup, 64)
+        ours.store(score_grads)
         if sticks_out:  # rows past the edge must not add to dQ
             ours.store(gl.where(is_real[:, None], ours.load(score_grads.type.layout), 0.0))
         next_units = scalars.slice(128, 64).load(by_row)
         cursor = walk.advance(walk, block, cursor)
-        _end_step(
-            rings,
-            step,
-            _in_units(rings, warpgroup_mma_wait(1 if knobs & 32 else 2, deps=[share]), units),
-            units,
-            warpgroup,
-            knobs & 4,
-        )
+        _end_step(rings, step, warpgroup_mma_wait(2, deps=[share]), units, warpgroup)
         units = next_units
         value_total, key_total, _, _ = warpgroup_mma_wait(0, deps=[value_total, key_total, kept, operand])
         release(rings.query, step)  # and with it dO
-    share = warpgroup_mma_wait(0, deps=[_start_share(rings, _pooled_before(rings, block.steps), 0, warpgroup)])
-    _end_step(rings, block.steps, _in_units(rings, share, units), units, warpgroup, knobs & 4)
+    share = _start_share(rings, _pooled_before(rings, block.steps), 0, warpgroup)
+    _end_step(rings, block.steps, warpgroup_mma_wait(0, deps=[share]), units, warpgroup)
 
     # The other warpgroup may still be reading these keys, so both gradients go out through the values' tile.
     in_rows = walk.own(walk, block, warpgroup, row_numbers(128))
     store_through(spent, grads.key, block.batch, block.head, in_rows, key_total * scale.whole)
     store_through(spent, grads.value, block.batch, block.head, in_rows, value_total)
-
-
-@gluon.jit
-def _in_units(rings: Rings, share: gl.tensor, units: gl.tensor) -> gl.tensor:
-    if rings.share.tiles.dtype.is_int():
-        share *= units[:, None]
-    return share
-
-
-@gluon.jit
-def _pooled_before(rings: Rings, step: gl.tensor) -> Shared:
-    """Once both warpgroups have ended the last step, its dS is there, and the tile of the one before it is free."""
-    mbarrier.wait(rings.score_grads.filled.index(step - 1 & 1), step - 1 >> 1 & 1)
-    return rings.score_grads.tiles.index(step - 1 & 1)
 
 
 @gluon.jit
@@ -239,15 +205,13 @@ def all_gradients(
     scale: Scale,
     sums: Mapped,
     grads: Keys,
-    knobs: gl.constexpr,
 ) -> None:
     gl.static_assert(walk.block_n == 64 and grads.key.width == 128)
     floats = gl.allocate_shared_memory(gl.float32, [2, 256], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     halves = gl.allocate_shared_memory(keys.key.descriptor.dtype, [2, 128, 64], gl.NVMMASharedLayout(128, 16))
     query = make_ring(queries.query, walk.stages, 2)
-    stepped = barriers(
-        2, 2
-    )  # each arrival costs a warpgroup a fence, so this one stands for all that a step's end means
+    # Each arrival costs a warpgroup a fence, so this one stands for all that a step's end means.
+    stepped = barriers(2, 2)
     rings = Rings(
         query,
         Ring(tiles_for(queries.out_grad, walk.stages), barriers(walk.stages, 1), query.drained),
@@ -260,8 +224,8 @@ def all_gradients(
     fence_async_shared()  # TMA must see the barriers' first state
     gl.warp_specialize(
         [
-            (_consume_boxes, (walk, rings, scale, grads, knobs, 0)),
-            (_consume_boxes, (walk, rings, scale, grads, knobs, 1)),
+            (_consume_boxes, (walk, rings, scale, grads, 0)),
+            (_consume_boxes, (walk, rings, scale, grads, 1)),
             (_produce_boxes, (walk, rings, queries, bounds, keys, heads_per_key)),
             (_add_shares, (walk, rings, sums)),
         ],

@@ -27,6 +27,12 @@ _SMALLEST_BOUND = tl.constexpr(2.0**-90)
 
 
 @triton.jit
+def shuffled(sums: tl.tensor) -> tl.tensor:
+    """To or from the order of the sums' channels, in which a thread of an accumulator stores 16 bytes at once."""
+    return sums.reshape(sums.shape[0], sums.shape[1] // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(sums.shape)
+
+
+@triton.jit
 def _norms(rows: tl.tensor) -> tl.tensor:
     return tl.sqrt(tl.sum(rows.to(tl.float32) * rows.to(tl.float32), 1)) + _UNDERFLOW
 
@@ -95,13 +101,10 @@ def finish_query_gradient(
     bounds: Rows,
     sums: Rows,
     query_grad: Rows,
-    permuted: tl.constexpr,
 ) -> None:
     block = walk.locate(walk, tl.program_id(0))
     batch, head, ours = block.batch, block.head, walk.own(walk, block, 0, tl.arange(0, walk.block_m))
-    total = load(sums, batch, head, ours).to(tl.float32)
-    if permuted:
-        total = total.reshape(walk.block_m, sums.width // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(total.shape)
+    total = shuffled(load(sums, batch, head, ours).to(tl.float32))
     is_precise = True
     if bounds.data is not None:
         unit = load_delta(bounds, batch, head, ours) * (1 / UNITS)
