@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ninjaless.bench import attention, attention_sweep, dense, first_calls, jit, models, quant, sparse
+from ninjaless.bench import attention, attention_sweep, dense, diffusers_models, first_calls, jit, models, quant, sparse
 from ninjaless.bench.cases import Case
 
 
@@ -16,7 +16,7 @@ def families(mask_strategy: Path | None, scans: Sequence[Path]) -> dict[str, Cal
         "quant": quant.cases,
         "sparse": lambda: sparse.cases(*scans[:1]),
         "jit": jit.cases,
-        "models": models.cases,
+        "models": lambda: [*models.cases(), *diffusers_models.cases()],
         "sweeps": lambda: [*attention_sweep.cases(), *quant.sweep(), *sparse.sweep(scans)],
         "first-calls": first_calls.cases,
     }

@@ -1,0 +1,82 @@
+"""The hooks on a transformer, which hand each sparse layer its plan for the length of one call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ninjaless.attention.diffusers import processors
+from ninjaless.attention.diffusers.models import Model
+from ninjaless.attention.diffusers.plans import Neighborhoods, Plan, Tiles
+from ninjaless.attention.diffusers.steps import StepCounter
+
+_SWITCH = "_ninjaless_switch"
+
+
+class Switch:
+    """Its hooks are torch's: diffusers' own replace `forward`, which CPU offload undoes and `deepcopy` shares."""
+
+    def __init__(
+        self, transformer: nn.Module, model: Model, pattern: Tiles | Neighborhoods, layers: list[int], dense_steps: int
+    ) -> None:
+        self.model, self.pattern, self.layers, self.dense_steps = model, pattern, layers, dense_steps
+        has_strategy = isinstance(pattern, Tiles) and pattern.strategy is not None
+        self.steps = StepCounter() if dense_steps or has_strategy else None
+        self.names = list(inspect.signature(type(transformer).forward).parameters)[1:]
+        every = model.layers(transformer)
+        self.modules: list[Any] = [every[layer] for layer in layers]
+        self.slots = [processors.Slot() for _ in layers]
+        for module, slot in zip(self.modules, self.slots, strict=True):
+            setattr(module, processors.SLOT, slot)
+            processors.make_sparse(module.processor)
+        self.handles = [
+            transformer.register_forward_pre_hook(self.begin, with_kwargs=True),
+            transformer.register_forward_hook(self.end, always_call=True),
+        ]
+        setattr(transformer, _SWITCH, self)
+
+    def begin(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = {**dict(zip(self.names, args, strict=False)), **kwargs}
+        layout, latents, step = self.model.layout(transformer.config, arguments), arguments["hidden_states"], 0
+        if self.steps is not None:
+            if transformer.training and torch.is_grad_enabled():
+                raise ValueError(
+                    "dense_steps or mask_strategy is set, but training has no order of steps; give a window alone, "
+                    "or call transformer.eval() to sample"
+                )
+            step = self.steps.count(arguments["timestep"], latents, layout.grid)
+        for module in self.modules:
+            if not processors.is_sparse(module.processor):  # fusing projections or loading an adapter replaced it
+                processors.make_sparse(module.processor)
+        if step < self.dense_steps:
+            self._hand_out([None] * len(self.slots), True)
+        else:
+            self._hand_out(self.pattern.plans(layout, step, self.layers, latents.device), True)
+
+    def end(self, transformer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_compiling():  # a graph cannot hold the hook below, so the plans stay for its backward pass
+            return
+        if output is not None and output[0].requires_grad:
+            # Checkpointed blocks run again in the backward pass, perhaps after a call with another grid or step.
+            plans = [slot.plan for slot in self.slots]
+            output[0].register_hook(lambda _: self._hand_out(plans, True))
+        self._hand_out([None] * len(self.slots), False)
+
+    def _hand_out(self, plans: Sequence[Plan | None], is_running: bool) -> None:
+        for slot, plan in zip(self.slots, plans, strict=True):
+            slot.plan, slot.is_running = plan, is_running
+
+
+def turn_off(transformer: nn.Module) -> None:
+    if (switch := vars(transformer).pop(_SWITCH, None)) is None:
+        return
+    for handle in switch.handles:
+        handle.remove()
+    for module in switch.modules:
+        delattr(module, processors.SLOT)
+    for module in switch.model.layers(transformer):
+        processors.make_stock(module.processor)
