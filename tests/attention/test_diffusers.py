@@ -160,6 +160,22 @@ def test_steps_are_counted_by_the_highest_timestep(dtype, calls, dense):
         assert torch.equal(run(model, call), run(stock, call)) == (index < dense)
 
 
+def test_an_image_to_video_pipeline():
+    text_to_video = pipeline("ltx")[0]
+    pipe, given = diffusers.LTXImageToVideoPipeline(**text_to_video.components), inputs("ltx", GRID)
+    pipe.set_progress_bar_config(disable=True)
+    prompt = {"prompt_embeds": given["encoder_hidden_states"], "prompt_attention_mask": given["encoder_attention_mask"]}
+    options = {"height": 160, "width": 224, "num_frames": 17, "num_inference_steps": 3, "guidance_scale": 1}
+
+    def sample():
+        return pipe(latents=given["hidden_states"], **prompt, **options, output_type="latent")[0]
+
+    with masked(GRID, TEXT["ltx"], [None] * LAYERS + [NEIGHBORS] * 2 * LAYERS):
+        expected = sample()
+    enable(pipe.transformer, NEIGHBORS, dense_steps=1)
+    assert_same(sample(), expected)
+
+
 @pytest.mark.parametrize(("dense_layers", "patterns"), [([0], [None, TILES]), (range(-1, 0), [TILES, None])])
 @pytest.mark.parametrize("name", ["cogvideox", "flux"])
 def test_dense_layers(name, dense_layers, patterns):
@@ -331,11 +347,14 @@ def test_compiled_blocks_share_one_graph():
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 7), reason="fullgraph needs torch 2.7")
-def test_a_whole_transformer_compiles_as_one_graph():
-    model, given = transformer("cogvideox", num_layers=1), inputs("cogvideox", GRID)
-    expected = under_mask("cogvideox", model, given, [NEIGHBORS])
-    compiled = torch.compile(model, fullgraph=True, backend=counting_backend([]))
-    assert_same(run(enable(compiled, NEIGHBORS), given), expected)
+def test_a_whole_transformer_has_one_dense_graph_and_one_sparse():
+    model, graphs = transformer("flux", num_single_layers=0), []
+    calls = [inputs("flux", grid_of("flux"), timestep=time) for time in (900.0, 800.0, 700.0)]
+    patterns = None, NEIGHBORS, NEIGHBORS
+    expected = [under_mask("flux", model, given, [each]) for given, each in zip(calls, patterns, strict=True)]
+    compiled = enable(torch.compile(model, fullgraph=True, backend=counting_backend(graphs)), NEIGHBORS, dense_steps=1)
+    assert_same(torch.stack([run(compiled, given) for given in calls]), torch.stack(expected))
+    assert len(graphs) == 2
 
 
 @pytest.mark.gpu
@@ -343,8 +362,8 @@ def test_a_whole_transformer_compiles_as_one_graph():
 def test_no_layer_waits_for_the_gpu(pattern):
     model = enable(transformer("hunyuan", 64).to("cuda", torch.bfloat16), pattern)
     given = inputs("hunyuan", (5, 20, 36), "cuda", torch.bfloat16)
+    torch.use_deterministic_algorithms(False)  # torch's own deterministic kernels may wait
     expected = run(model, given)
-    torch.use_deterministic_algorithms(False)
     model.transformer_blocks[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
     try:
         actual = run(model, given)
@@ -433,5 +452,5 @@ def test_calls_that_would_be_silently_wrong_are_refused():
 
 
 def test_the_ops_do_not_import_diffusers():
-    code = "import sys, ninjaless.attention; assert 'diffusers' not in sys.modules"
+    code = "import sys, ninjaless.attention; assert not [name for name in sys.modules if 'diffusers' in name]"
     subprocess.run([sys.executable, "-c", code], check=True)

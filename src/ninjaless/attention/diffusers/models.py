@@ -86,7 +86,6 @@ def _flux(config: Any, arguments: Arguments) -> Layout:
     return Layout(grid, arguments["encoder_hidden_states"].shape[1], text_is_first=True)
 
 
-@torch.compiler.disable
 def _grid_of(name: str, coordinates: Tensor, extras: str) -> Extents:
     """The grid whose points, in row-major order, are each sample's of `coordinates`: [batch, 3, tokens]."""
     points = coordinates.detach().cpu().double()

@@ -29,15 +29,10 @@ class Slot:
         self.plan: Plan | None = None  # None in a dense step
 
 
-def is_sparse(processor: object) -> bool:
-    return hasattr(processor, _STOCK)
-
-
-@torch.compiler.disable
-def make_sparse(processor: object) -> None:
+def make_sparse(processor: Any) -> None:
     """In place, so that it keeps its weights, its settings and its place in the state dict."""
-    if not is_sparse(processor):
-        processor.__class__ = _sparse_class(type(processor))
+    if not hasattr(processor, _STOCK):
+        processor.__class__ = _sparse_class(processor.__class__)
 
 
 def make_stock(processor: object) -> None:
@@ -106,6 +101,8 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.scaled_dot_product_attention:
             return self._attend(*args, **(kwargs or {}))
+        if function is Tensor.unflatten:  # torch 2.11 cannot compile this method from inside a mode
+            return torch.unflatten(*args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
     def _attend(

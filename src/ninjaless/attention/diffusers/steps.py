@@ -18,7 +18,6 @@ class StepCounter:
         self.grid: Extents | None = None
         self.latents: Tensor | None = None
 
-    @torch.compiler.disable
     def count(self, timestep: Tensor | float, latents: Tensor, grid: Extents) -> int:
         timestep = torch.as_tensor(timestep)
         time = float(timestep.detach().max())  # the tokens of a conditioning frame have a lower one

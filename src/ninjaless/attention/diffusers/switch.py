@@ -39,6 +39,8 @@ class Switch:
         ]
         setattr(transformer, _SWITCH, self)
 
+    # A compiled transformer's hooks run outside its graph, so they may read tensors and keep count.
+    @torch.compiler.disable
     def begin(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = {**dict(zip(self.names, args, strict=False)), **kwargs}
         layout, latents, step = self.model.layout(transformer.config, arguments), arguments["hidden_states"], 0
@@ -50,16 +52,14 @@ class Switch:
                 )
             step = self.steps.count(arguments["timestep"], latents, layout.grid)
         for module in self.modules:
-            if not processors.is_sparse(module.processor):  # fusing projections or loading an adapter replaced it
-                processors.make_sparse(module.processor)
+            processors.make_sparse(module.processor)  # fusing projections or loading an adapter replaces it
         if step < self.dense_steps:
             self._hand_out([None] * len(self.slots), True)
         else:
             self._hand_out(self.pattern.plans(layout, step, self.layers, latents.device), True)
 
+    @torch.compiler.disable
     def end(self, transformer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling():  # a graph cannot hold the hook below, so the plans stay for its backward pass
-            return
         if output is not None and output[0].requires_grad:
             # Checkpointed blocks run again in the backward pass, perhaps after a call with another grid or step.
             plans = [slot.plan for slot in self.slots]
