@@ -7,7 +7,7 @@ import ninjaless.compat
 from ninjaless.compat import installation
 from ninjaless.compat.torchsparse import convolution, settings
 
-SERVED = ("natten", "kernels", "st_attn", "fastvideo_kernel", "slangtorch", "torchsparse", "flash_attn")
+SERVED = ("natten", "kernels", "st_attn", "fastvideo_kernel", "vsa", "slangtorch", "torchsparse", "flash_attn")
 
 
 @pytest.fixture
@@ -51,6 +51,15 @@ def flash_attn_of(enable):
 @pytest.fixture
 def flash_attn(flash_attn_of):
     return flash_attn_of("2.8.3")
+
+
+@pytest.fixture
+def fastvideo_kernel_of(enable):
+    def imported(version):
+        enable(f"fastvideo-kernel=={version}")
+        return __import__("fastvideo_kernel")
+
+    return imported
 
 
 @pytest.fixture

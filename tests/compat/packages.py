@@ -15,11 +15,6 @@ FLASH_ATTN_4 = {  # its wheel has no flash_attn/__init__.py
     "flash_attn/cute/interface.py": "NAME = 'four'",
     "flash_attn_4-4.0.0b43.dist-info/METADATA": "Metadata-Version: 2.1\nName: flash-attn-4\nVersion: 4.0.0b43\n",
 }
-FASTVIDEO = {
-    "fastvideo_kernel/__init__.py": "from .ops import sliding_tile_attention, video_sparse_attn",
-    "fastvideo_kernel/ops.py": "def sliding_tile_attention(): pass\ndef video_sparse_attn(): pass",
-    "fastvideo_kernel-0.3.2.dist-info/METADATA": "Metadata-Version: 2.1\nName: fastvideo-kernel\nVersion: 0.3.2\n",
-}
 KERNELS = {
     "kernels/__init__.py": (
         "def get_kernel(repo_id, **options): return 'downloaded', repo_id, options\n"
@@ -27,3 +22,30 @@ KERNELS = {
         "get_locked_kernel = get_kernel\n"
     )
 }
+
+
+def fastvideo_kernel(version):
+    """Like the real one, it asks for a C compiler as it is imported, unless CC is set."""
+    ops = (
+        "from .triton_kernels.st_attn_triton import sliding_tile_attention_triton\n"
+        "from .block_sparse_attn import block_sparse_attn\n"
+        "def sliding_tile_attention(): pass\ndef video_sparse_attn(): pass\n"
+    )
+    return {
+        "fastvideo_kernel/__init__.py": (
+            "from .ops import sliding_tile_attention, video_sparse_attn\ndef moba_attn_varlen(): return 'theirs'"
+        ),
+        "fastvideo_kernel/ops.py": ops,
+        "fastvideo_kernel/block_sparse_attn.py": "def block_sparse_attn(): pass",
+        "fastvideo_kernel/triton_kernels/sla_triton.py": "class _attention: pass",
+        "fastvideo_kernel/triton_kernels/st_attn_triton.py": (
+            "import os\nif not os.environ.get('CC'): raise RuntimeError('Failed to find C compiler')\n"
+            "def sliding_tile_attention_triton(x): return 'theirs', x"
+        ),
+        f"fastvideo_kernel-{version}.dist-info/METADATA": (
+            f"Metadata-Version: 2.1\nName: fastvideo-kernel\nVersion: {version}\n"
+        ),
+    }
+
+
+FASTVIDEO = fastvideo_kernel("0.3.2")

@@ -22,9 +22,9 @@ VERSIONS = "import importlib.metadata, natten; print(natten.__version__, importl
 HUB = "import kernels; print(kernels.get_kernel('shi-labs/natten', version=1).__version__)"
 OWNERS = (
     "import fastvideo_kernel as f; "
-    "print(*(x.__module__ for x in (f.sliding_tile_attention, f.ops.sliding_tile_attention, f.video_sparse_attn)))"
+    "print(*(x.__module__ for x in (f.sliding_tile_attention, f.ops.sliding_tile_attention, f.moba_attn_varlen)))"
 )
-PATCHED = "ninjaless.compat.fastvideo_kernel ninjaless.compat.fastvideo_kernel fastvideo_kernel.ops"
+PATCHED = "ninjaless.compat.fastvideo_kernel.calls ninjaless.compat.fastvideo_kernel.calls fastvideo_kernel"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
@@ -66,7 +66,8 @@ def test_enable_shadows_a_real_package_here_and_in_children(enable, tmp_path, mo
 
 
 @pytest.mark.parametrize("already_imported", [False, True])
-def test_enable_patches(enable, tmp_path, capsys, already_imported):
+def test_enable_patches(enable, tmp_path, capsys, monkeypatch, already_imported):
+    monkeypatch.setenv("CC", "cc" * already_imported)
     files.write(tmp_path, FASTVIDEO)
     sys.path.insert(0, str(tmp_path))
     if already_imported:

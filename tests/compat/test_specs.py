@@ -1,8 +1,7 @@
-import importlib.metadata
-
 import pytest
 
-from ninjaless.compat import catalog
+from ninjaless.compat import catalog, files
+from tests.compat.packages import fastvideo_kernel
 
 
 @pytest.mark.parametrize(
@@ -20,6 +19,9 @@ from ninjaless.compat import catalog
         ("flash-attn==2.7.4.post1", "flash-attn==2.7.4.post1"),
         ("flash-attn~=2.7.4.post1", "flash-attn==2.7.4.post1"),
         ("st-attn", "st_attn==0.0.7"),
+        ("fastvideo_kernel", "fastvideo-kernel==0.3.5"),
+        ("fastvideo-kernel==0.2.2", "fastvideo-kernel==0.2.2"),
+        ("vsa", "vsa==0.0.4"),
     ],
 )
 def test_a_spec_resolves_as_pip_would(spec, served):
@@ -52,8 +54,8 @@ def test_two_versions_of_one_package_are_refused():
         catalog.resolve_all(["natten==0.17.4", "natten==0.21.7"])
 
 
-def test_a_patch_needs_a_served_release_installed(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "9.0")
+def test_a_patch_needs_a_served_release_installed(site_packages):
+    files.write(site_packages, fastvideo_kernel("9.0"))
     with pytest.raises(
         ValueError, match=r"fastvideo-kernel 9\.0 is installed; run: pip install fastvideo-kernel==0\.3\.5"
     ):

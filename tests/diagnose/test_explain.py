@@ -150,6 +150,25 @@ def test_a_failed_build_of_flash_attn_gets_a_spec_that_is_served(log, spec):
     assert re.findall(r"ninjaless provide (.*)", finding.fix) == [spec] * bool(spec)
 
 
+@pytest.mark.parametrize(
+    ("log", "spec"),
+    [
+        ('File "/lib/fastvideo_kernel/triton_kernels/st_attn_triton.py", line 7, in is_cuda', "fastvideo-kernel"),
+        ('File "/lib/fastvideo_kernel/triton_kernels/attn_qat_train.py", line 7', None),
+        (
+            "Collecting fastvideo-kernel==0.2.2\nst_attn_h100.cu\nFailed building wheel for fastvideo-kernel",
+            "fastvideo-kernel==0.2.2",
+        ),
+        ("Failed to build `fastvideo-kernel==0.1.0`", "fastvideo-kernel"),
+        ("building 'vsa_cuda' extension", "vsa"),
+        ("Failed building wheel for vsa-tools", None),
+    ],
+)
+def test_a_failure_of_fastvideos_kernels_gets_a_spec_that_is_served(log, spec):
+    (finding,) = explain_text(f"{log}\nRuntimeError: Failed to find C compiler.").findings
+    assert re.findall(r"ninjaless provide (.*)", finding.fix) == [spec] * bool(spec)
+
+
 @pytest.mark.parametrize("separator", ["\n", " "])
 def test_a_cause_is_found_wherever_the_pieces_end(separator, monkeypatch):
     monkeypatch.setattr(reading, "_HEAD", 4096)

@@ -26,6 +26,7 @@ class Package(NamedTuple):
     also_patches: tuple[str, ...] = ()  # other modules through which programs get it
     newest_will_do: bool = False  # on the wrong generation a program fails, and never computes something else
     guests: tuple[str, ...] = ()  # subpackages that other distributions install in its folder
+    also_stands_in: bool = False  # a patch that becomes a stand-in where the release asked for is not installed
 
     @property
     def patched(self) -> tuple[str, ...]:
@@ -71,6 +72,18 @@ NATTEN = Package(
     ),
     also_patches=("kernels",),
 )
+FASTVIDEO_KERNEL = Package(
+    "fastvideo-kernel",
+    "fastvideo_kernel",
+    is_patch=True,
+    generations=(
+        _generation("0.2.2", "video_sparse_attn takes no q_variable_block_sizes", "FastVideo 0.1.7"),
+        _generation("0.2.3 0.2.4 0.2.5 0.2.6", "it does; block_sparse_attn is only a module", "FastVideo 0.2.0"),
+        _generation("0.3.0 0.3.1 0.3.2 0.3.4 0.3.5", "adds lists of blocks, and blocks of 256", "FastVideo 0.2.1"),
+    ),
+    newest_will_do=True,
+    also_stands_in=True,
+)
 PACKAGES = (
     NATTEN,
     Package(
@@ -88,12 +101,8 @@ PACKAGES = (
         guests=("cute",),  # flash-attn-4
     ),
     Package("st_attn", "st_attn", is_patch=False, generations=(_generation("0.0.2 0.0.3 0.0.4 0.0.6 0.0.7"),)),
-    Package(
-        "fastvideo-kernel",
-        "fastvideo_kernel",
-        is_patch=True,
-        generations=(_generation("0.2.6 0.3.0 0.3.1 0.3.2 0.3.4 0.3.5"),),
-    ),
+    FASTVIDEO_KERNEL,
+    Package("vsa", "vsa", is_patch=False, generations=(_generation("0.0.1 0.0.2 0.0.3 0.0.4"),)),
     Package(
         "torchsparse",
         "torchsparse",
@@ -116,20 +125,24 @@ PACKAGES = (
         ),
     ),
 )
+INSTALLER = "ninjaless"  # in a stand-in's metadata
 URL_ADVICE = "A git or URL requirement always builds: remove that line, or make it a plain name==version."
 
 
 def resolve_all(specs: Iterable[str]) -> list[Served]:
-    chosen: dict[Package, Served] = {}
+    chosen: dict[str, Served] = {}
     for served in map(resolve, specs):
-        if chosen.setdefault(served.package, served) != served:
-            raise ValueError(f"{chosen[served.package]} and {served} are both asked for; keep one")
+        if chosen.setdefault(served.package.name, served) != served:
+            raise ValueError(f"{chosen[served.package.name]} and {served} are both asked for; keep one")
     return list(chosen.values())
 
 
 def resolve(spec: str) -> Served:
     """The release that pip would choose for a requirement."""
     package, requirement = parse(spec)
+    if package.also_stands_in:
+        real = real_version(package)
+        package = package._replace(is_patch=bool(real and requirement.specifier.contains(real, prereleases=True)))
     if package.is_patch:
         return Served(package, _installed_version(package, requirement))
     if not requirement.specifier and len(package.generations) > 1 and not package.newest_will_do:
@@ -141,7 +154,7 @@ def resolve(spec: str) -> Served:
     pinned = [clause.version for clause in named if clause.operator == "=="]
     floors = [clause.version for clause in named if clause.operator in (">=", "~=")]  # as in ~=2.7.4.post1
     for version in [*pinned, *reversed(package.releases), *floors]:
-        if requirement.specifier.contains(version) and _is_release(package, version):
+        if requirement.specifier.contains(version) and is_release(package, version):
             return Served(package, str(Version(version)))
     raise ValueError(f"SPEC {spec!r} matches no release that ninjaless serves:\n{listing(package)}")
 
@@ -160,8 +173,18 @@ def parse(spec: str) -> tuple[Package, Requirement]:
     raise ValueError(f"SPEC {spec!r} names no package that ninjaless serves; use one of: {names}")
 
 
-def _is_release(package: Package, version: str) -> bool:
+def is_release(package: Package, version: str) -> bool:
     return Version(Version(version).base_version) in map(Version, package.releases)
+
+
+def real_version(package: Package) -> str | None:
+    """That of the installation which an import would find, unless it is a stand-in."""
+    found = next(iter(importlib.metadata.distributions(name=package.name)), None)
+    return found.version if found and is_real(found) else None
+
+
+def is_real(distribution: importlib.metadata.Distribution) -> bool:
+    return (distribution.read_text("INSTALLER") or "").strip() != INSTALLER
 
 
 def _installed_version(package: Package, requirement: Requirement) -> str:
@@ -171,7 +194,7 @@ def _installed_version(package: Package, requirement: Requirement) -> str:
         version = importlib.metadata.version(package.name)
     except importlib.metadata.PackageNotFoundError:
         raise ValueError(f"{package.name} is patched, not replaced, and is not installed; {remedy}") from None
-    if not _is_release(package, version) or not requirement.specifier.contains(version, prereleases=True):
+    if not is_release(package, version) or not requirement.specifier.contains(version, prereleases=True):
         raise ValueError(
             f"SPEC is {str(requirement)!r} and {package.name} {version} is installed; {remedy}. "
             f"ninjaless serves:\n{listing(package)}"

@@ -17,7 +17,7 @@ from pathlib import Path
 import filelock
 
 from ninjaless.compat import files
-from ninjaless.compat.catalog import Package, Served
+from ninjaless.compat.catalog import INSTALLER, Package, Served, is_real
 
 _SCRATCH, _LOCK = ".ninjaless-", ".ninjaless.lock"
 _PATIENCE_SECONDS = 20
@@ -71,7 +71,7 @@ def _provided(package: Package) -> list[Path]:
     marks = {
         start_up: (start_up, files.MARK),
         site / package.module: (site / package.module / "__init__.py", files.MARK),
-        **{path: (path / "INSTALLER", files.INSTALLER) for path in site.glob(f"{package.module}-*.dist-info")},
+        **{path: (path / "INSTALLER", INSTALLER) for path in site.glob(f"{package.module}-*.dist-info")},
     }
     ours = [
         path for path, (file, mark) in marks.items() if file.is_file() and file.read_bytes().startswith(mark.encode())
@@ -85,7 +85,7 @@ def _provided(package: Package) -> list[Path]:
 
 def _refuse_to_overwrite(package: Package) -> None:
     for found in importlib.metadata.distributions(name=package.name):
-        if (found.read_text("INSTALLER") or "").strip() != files.INSTALLER:
+        if is_real(found):
             join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
             raise ValueError(
                 f"a real {package.name} {found.version} is installed. Shadow it with `ninjaless run`, or remove it:\n"

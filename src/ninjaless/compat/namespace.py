@@ -53,10 +53,13 @@ def make(_target, {", ".join(fixed)}):
     return made
 
 
-def populate(package: str, version: str, exports: Sequence[Export], raises: bool = False) -> None:
-    """Importing what is missing logs the reason before Python's own error, or with `raises` puts it in the error."""
+def populate(package: str, version: str, exports: Sequence[Export], raises: bool = False, remedy: str = "") -> None:
+    """Importing what is missing logs the reason before Python's own error, or with `raises` puts it in the error.
+
+    `remedy` is said of what no release of the stand-in has.
+    """
     vars(sys.modules[package]).update(__version__=version, __ninjaless__=version)
-    elsewhere = _Elsewhere(package, version, exports, raises)
+    elsewhere = _Elsewhere(package, version, exports, raises, remedy)
     sys.modules[package].__getattr__ = elsewhere.explainer("")  # type: ignore[method-assign]
     for export in exports:
         if export.is_in(version):
@@ -80,8 +83,9 @@ def _module(package: str, path: str, elsewhere: _Elsewhere) -> ModuleType:
 class _Elsewhere:
     """Says which releases have a name or module that this one lacks, while `hasattr` and `find_spec` still say no."""
 
-    def __init__(self, package: str, version: str, exports: Sequence[Export], raises: bool) -> None:
+    def __init__(self, package: str, version: str, exports: Sequence[Export], raises: bool, remedy: str) -> None:
         self._package, self._version, self._exports, self._raises = package, version, exports, raises
+        self._remedy = remedy
         self._guests = [guest for each in catalog.PACKAGES if each.module == package for guest in each.guests]
         self._reported: set[str] = set()
 
@@ -99,7 +103,7 @@ class _Elsewhere:
             if holders and package.module == self._package:
                 specs = catalog.listing(package, lambda release: any(export.is_in(release) for export in holders))
                 message += f". Of the SPECs that have it, ask for the one that the program was written for:\n{specs}"
-        return message
+        return f"{message}. {self._remedy}" if self._remedy and not holders else message
 
     def _served_modules(self) -> str:
         paths = {path for export in self._exports if export.is_in(self._version) for path in export.modules}

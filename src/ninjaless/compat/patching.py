@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -50,5 +51,6 @@ class _Loader:
         # Tools that read a package's resources go by its loader's type.
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
         if not getattr(patch, "REPLACES_EVERY_NAME", False):
-            self._loader.exec_module(module)
+            with getattr(patch, "while_importing", nullcontext)(module):
+                self._loader.exec_module(module)
         patch.patch(module)

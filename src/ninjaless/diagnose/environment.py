@@ -66,6 +66,13 @@ _SYSTEMS = {
 # What ninjaless replaces, by signs that this is the package being built and not one that is merely mentioned.
 REPLACED = {
     "natten": ("<wheel|install> for natten", "building natten", "/natten_", "libnatten", "natten.dir", "natten/csrc"),
+    "fastvideo-kernel": (  # before st_attn, whose sources it builds too
+        "<wheel|install> for fastvideo<-|_>kernel",
+        "failed to <download and |>build 'fastvideo<-|_>kernel",
+        "fastvideo_kernel_ops.dir",
+        "fastvideo_kernel/triton_kernels/<st_attn|block_sparse_attn|fused_compress|index|sla>",
+    ),
+    "vsa": ("vsa_cuda", "<wheel|install> for vsa< |:>"),
     "st_attn": ("st_attn<_cuda|/|.o|_h100>", "<wheel|install> for st<_|->attn"),
     "optimum-quanto": ("quanto_<cuda|cpp>", "quanto/library/extensions"),
     "slangtorch": ("_slangtorch_{name}'", "slangtorch/util/compile", "slangtorch_cache"),
@@ -81,7 +88,8 @@ REPLACED = {
 }
 _PINS = {name: f"{name}<==|-|(| (>{{version}}" for name in ("natten", "torchsparse")}
 _PINS["flash-attn"] = "flash<-|_>attn<==|-|(| (>{release}"
-_OLDEST_SERVED = {"flash-attn": (2, 6, 1)}
+_PINS["fastvideo-kernel"] = "fastvideo<-|_>kernel<==|-|(| (>{release}"
+_OLDEST_SERVED = {"flash-attn": (2, 6, 1), "fastvideo-kernel": (0, 2, 2)}
 # When setup.py fails before it builds anything, pip names no package. It is the one whose source came last.
 _SOURCE = "{name}.tar.gz"
 _EARLY_FAILURE = "<requirements to build wheel|setup.py egg_info|metadata (pyproject.toml)> did not run successfully"
