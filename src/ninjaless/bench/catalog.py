@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ninjaless.bench import attention, attention_sweep, dense, diffusers_models, first_calls, jit, models, quant, sparse
+from ninjaless.bench import (
+    attention,
+    attention_sweep,
+    dense,
+    diffusers_models,
+    first_calls,
+    jit,
+    models,
+    quant,
+    sparse,
+    video_sparse,
+)
 from ninjaless.bench.cases import Case
 
 
@@ -13,6 +24,7 @@ def families(mask_strategy: Path | None, scans: Sequence[Path]) -> dict[str, Cal
     return {
         "attention": lambda: attention.cases(mask_strategy),
         "dense": dense.cases,
+        "video-sparse": video_sparse.cases,
         "quant": quant.cases,
         "sparse": lambda: sparse.cases(*scans[:1]),
         "jit": jit.cases,
