@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ninjaless import quant, sparse
-from ninjaless.attention import dense_attention, neighborhood_attention, sliding_tile_attention
+from ninjaless.attention import dense_attention, neighborhood_attention, sliding_tile_attention, video_sparse_attention
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 
 
@@ -24,6 +24,11 @@ def sliding_tiles(device, integer):
 def packed(device, integer):
     offsets = dict.fromkeys(("query_offsets", "key_offsets"), torch.tensor([0, 2, 6], device=device))
     return lambda x: dense_attention(x, x, x, window=(integer(1), None), **offsets), (6, 1, 16)
+
+
+def video_sparse(device, integer):
+    options = {"block_size": integer(2), "key_sizes": torch.tensor([2, 1, 2], device=device)}
+    return lambda x: video_sparse_attention(x, x, x, integer(2), gate=x.sigmoid(), **options), (1, 1, 6, 16)
 
 
 def unfused(device, integer):
@@ -42,7 +47,7 @@ def voxels(device, integer):
     return lambda x: layer(line.with_features(x)).features, (6, 16)
 
 
-OPS = [neighborhood, sliding_tiles, packed, unfused, quantized, voxels]
+OPS = [neighborhood, sliding_tiles, packed, video_sparse, unfused, quantized, voxels]
 every_op = pytest.mark.parametrize("op", OPS)
 
 
@@ -120,6 +125,7 @@ FLOPS = {
     neighborhood: (6 * 3 * 2 * 32, 2.5),
     sliding_tiles: ((4 * 3 + 2 * 5) * 2 * 32, 2.5),
     packed: (6 * 3 * 2 * 32, 2.5),  # as if the sequences were equally long
+    video_sparse: ((6 * 4 + 3 * 3) * 2 * 32 + 3 * 3 * 2 * 16, 2.2),  # the scores that choose have no gradient
     unfused: (6 * 3 * 2 * 32, 2),
     quantized: (6 * 2 * 16 * 8, 1),
     voxels: (16 * 2 * 16 * 8, 2),

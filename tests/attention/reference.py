@@ -102,7 +102,7 @@ class _FlashRoundings(torch.autograd.Function):
 
 
 def attention(q, k, v, mask, scale=None, bias=0, softcap=None, gains=1):
-    """On [batch, heads, tokens, dim]. Returns the output and the lse. Below float64 it rounds as FlashAttention does."""
+    """On [batch, heads, tokens, dim]. Returns the output and the lse. Below float64, it rounds as flash kernels do."""
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     scores = _precise(q) @ _precise(k).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if q.itemsize == 2:

@@ -14,7 +14,7 @@ from tests.attention import problems, reference
 from tests.attention.problems import ALIGNED, ANY_LAYOUT, Problem, random_tensor
 
 
-def _finite(results):
+def finite(results):
     """An empty row's lse is minus infinity, which no error can be measured of. Its zeros are still compared."""
     out, lse = results
     return out, lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=0)
@@ -70,7 +70,7 @@ def dense_reference(q, k, v, sequences, options, alibi_slopes=None, seed=None):
 
 class DenseProblem(Problem):
     def ours(self, tensors):
-        return _finite(dense.attend(**tensors, **self.settings))
+        return finite(dense.attend(**tensors, **self.settings))
 
     def dense(self, tensors):
         return dense_reference(**tensors, **self.settings)
@@ -162,7 +162,7 @@ class PaddedNeighborhoods(Problem):
     """Each sample is judged as if it were alone."""
 
     def ours(self, tensors):
-        return _finite(super().ours(tensors))
+        return finite(super().ours(tensors))
 
     def dense(self, tensors):
         settings, results = dict(self.settings), []

@@ -14,10 +14,13 @@ pytest.importorskip("triton")
 import triton
 
 from ninjaless.attention import (
+    block_sparse_attention,
     cached_attention,
+    choosing,
     dense_attention,
     kernels,
     neighborhood_attention,
+    pooling,
     sliding_tile_attention,
 )
 from ninjaless.attention.backends.small_window import strip_config
@@ -59,6 +62,14 @@ def packed(dim, tokens=16384, **options):
     return attend, *torch.empty(3, tokens, 2, dim, dtype=torch.bfloat16)
 
 
+def listed(block_size=64, is_ragged=True):
+    lists, sizes = torch.zeros(1, 2, 4096 // block_size, 16, dtype=torch.int32), torch.zeros(4096 // block_size).long()
+    attend = functools.partial(block_sparse_attention, blocks=lists, block_size=block_size)
+    return functools.partial(attend, key_sizes=sizes if is_ragged else None), *torch.empty(
+        3, 1, 2, 4096, 128
+    ).bfloat16()
+
+
 def decoding(dim, dtype=torch.bfloat16, keys=64, queries=1, page_size=None, **options):
     cache = torch.empty(2, page_size or keys, 2, dim, dtype=dtype)
     table = page_size and torch.zeros(2, keys // page_size, dtype=torch.int32)
@@ -76,11 +87,14 @@ PORTABLE = {
     "widest": lambda: neighborhood(SEQUENCE, torch.bfloat16, 256),
     "widest float32": lambda: neighborhood(IMAGE, torch.float32, 256),
     "packed": lambda: packed(32, 400, softcap=30, dropout=0.1, alibi_slopes=torch.ones(2)),
+    "blocks": lambda: listed(128, is_ragged=False),
     "everything": lambda: neighborhood(EVERYTHING, torch.float32, 12, 40, bias=True, additional=True),
 }
 HOPPER = {
     "tiles": PORTABLE["tiles"],
     "video": lambda: neighborhood(VIDEO, torch.float16, 64, additional=True),
+    "blocks": listed,
+    "large blocks": lambda: listed(256, is_ragged=False),
     "sequence": lambda: neighborhood(SEQUENCE, torch.bfloat16, 128),
     "packed": lambda: packed(64, softcap=30, dropout=0.1, alibi_slopes=torch.ones(2)),
 }
@@ -124,7 +138,7 @@ def test_small_window_kernel(axis, dim, bias, arch, needs_nvrtc):
 @pytest.mark.parametrize("case", HOPPER)
 def test_hopper_kernels(case):
     launches = training_launches(90, *HOPPER[case]())
-    assert ("all_gradients" in [launch.kernel.__name__ for launch in launches]) == (case == "tiles")
+    assert ("all_gradients" in [launch.kernel.__name__ for launch in launches]) == (case in ("tiles", "large blocks"))
     for launch in launches:
         is_gluon = ".hopper." in launch.kernel.fn.__module__
         ptx = assert_fit_for(90, launch, launch.kernel.__name__ not in ("find_extremes", "start_query_sums"))
@@ -138,6 +152,22 @@ def test_decoding_fetches_keys_ahead(page_size, arch):
     attend, merge = planned_launches(arch, *decoding(128, page_size=page_size))
     assert re.search(r"cp\.async\.wait_group\s+[1-9]", assert_fit_for(arch, attend))
     assert_fit_for(arch, merge, tensor_cores=False)
+
+
+@each_arch
+def test_listed_blocks_are_fetched_ahead(arch):
+    (launch,) = planned_launches(arch, *listed(), path="triton")
+    assert "cp.async.cg.shared.global" in assert_fit_for(arch, launch)
+
+
+@each_arch
+def test_the_kernels_around_blocks(arch):
+    def calls(x):
+        choosing.marked(x[0] > 0), choosing.highest(x[0], 3)
+        pooling.spread(pooling.pool(x, x, torch.ones(3, dtype=torch.int32)), x, x)
+
+    launches = planned_launches(arch, calls, torch.empty(1, 2, 3, 64, 128, dtype=torch.bfloat16))
+    assert len({assert_fit_for(arch, launch, tensor_cores=False) for launch in launches}) == 4
 
 
 @each_arch

@@ -32,12 +32,22 @@ def op_samples(device):
             *window[1:],
         ),
         "tiles": (OPS.sliding_tile_attention.default, *new(video, video, video), None, None, None, 0.3, *tiles),
+        "blocks": (
+            OPS.block_sparse_attention.default,
+            *new(video, video, video),
+            *[None] * 3,
+            torch.rand(1, 2, 3, 5, device=device) < 0.9,
+            None,
+            torch.tensor([8, 3, 8, 1, 8], device=device),
+            *(0.3, 16, 8),
+        ),
+        "choice": (OPS.choose_blocks.default, torch.randn(2, 3, 9, device=device), 4),
         "scores": (OPS.neighborhood_scores.default, *new(first, first, (2, 5, 5)), 0.0, *window),
         "sums": (OPS.neighborhood_sums.default, *new((2, 2, 6, 7, 9), first), True, *window),
     }
 
 
-@pytest.mark.parametrize("name", ["neighborhood", "tiles", "scores", "sums"])
+@pytest.mark.parametrize("name", ["neighborhood", "tiles", "blocks", "choice", "scores", "sums"])
 def test_opcheck(name, device):
     op, *arguments = op_samples(device)[name]
     assert set(torch.library.opcheck(op, tuple(arguments)).values()) == {"SUCCESS"}
@@ -152,7 +162,7 @@ def test_torch_func(device):
         return neighborhood_attention(x, x, x, 3)
 
     def dense(x):
-        return reference.neighborhood_attention(x, x, x, stride=(1, 1), **WINDOW)[0]
+        return reference.neighborhood_attention(*[x.double()] * 3, stride=(1, 1), **WINDOW)[0].float()
 
     def transformed(function):
         gradient = torch.func.grad(lambda x: function(x).square().sum())

@@ -8,8 +8,8 @@ import ninjaless
 from ninjaless import sparse
 from ninjaless.attention import dense
 from ninjaless.runtime.device import gpu_of, hopper_obstacle
+from tests.attention import blocks, sequences
 from tests.attention import problems as attention
-from tests.attention import sequences
 from tests.quant import problems as quant
 from tests.sparse import problems as voxels
 
@@ -40,12 +40,14 @@ def _attention(has_hopper):
         return sequences.DenseProblem("dense_attention", given, settings)
 
     def wild_numbers():
-        sequences.run_with_wild_numbers(lambda *shape: torch.randn(shape, device="cuda").half(), "cuda")
+        for module in (sequences, blocks):
+            module.run_with_wild_numbers(lambda *shape: torch.randn(shape, device="cuda").half(), "cuda")
 
     yield "triton", wild_numbers
     yield "triton", lambda: sequences.check_cache(sequences.cache_call(1, torch.float16, "cuda"))
     yield "triton", neighborhood(tensors((9, 11), 24, bias=(2, 5, 9), **additional(24)), window((3, 5), (2, 1))).check
     yield "triton", sliding_tiles(40).check
+    yield "triton", blocks.video_problem(1, torch.float16, "cuda", dims=[24], sizes=[40]).check
     yield "triton", attention.unfused_problem(1, torch.float16, "cuda", tokens=100).check
     dim = 32 if has_hopper else 16  # what a card with little shared memory takes
     yield "cuda", lambda: neighborhood(tensors((21, 37), dim, bias=(2, 13, 13)), window((7, 7), (1, 2))).check(False)
@@ -85,7 +87,8 @@ FAMILIES = {"attention": _attention, "quant": _quant, "sparse": _sparse}
 KERNELS = {
     "attention": (
         "attend query_gradient key_gradients additional_gradients bias_gradient_tiles window_scores window_sums "
-        "small_windows append_to_cache merge_splits find_extremes start_query_sums all_gradients finish_query_gradient"
+        "small_windows append_to_cache merge_splits find_extremes start_query_sums all_gradients finish_query_gradient "
+        "choose_blocks pool_blocks spread_rows"
     ),
     "quant": "decode hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul",
     "sparse": (

@@ -29,7 +29,7 @@ def test_every_kernel_is_clean(tool, family):
     result = subprocess.run(command, env=settings, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr.split("frame #")[0]
     excused = len(READ_OF_ROLE.findall(result.stdout))
-    assert excused <= 18  # so many launches are Gluon's
+    assert excused <= 24  # so many launches are Gluon's
     assert re.search(rf"SUMMARY: {excused} ", result.stdout), result.stdout
 
 

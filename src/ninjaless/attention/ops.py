@@ -51,7 +51,11 @@ class Settings(Protocol):
         """The settings of the rank that holds these heads."""
 
 
-def _as_they_are(buffers: Buffers) -> Buffers:
+View = Callable[[Buffers], Buffers]
+Derive = Callable[[Buffers, Any], Buffers]
+
+
+def _as_they_are(buffers: Buffers, settings: object = None) -> Buffers:
     return buffers
 
 
@@ -60,7 +64,7 @@ def from_heads_first(buffers: Buffers) -> Buffers:
     return Buffers(*[t.transpose(1, 2) if t is not None and name in _HAVE_HEADS_SECOND else t for name, t in pairs])
 
 
-def _posed(buffers: Buffers, settings: Settings, heads_last: Callable[[Buffers], Buffers]) -> tuple[Problem, Buffers]:
+def _posed(buffers: Buffers, settings: Settings, heads_last: View) -> tuple[Problem, Buffers]:
     buffers = heads_last(buffers)
     return Problem(settings.pattern(buffers), settings.scoring, heads_last), buffers
 
@@ -90,19 +94,27 @@ def _flops(problem: Problem, buffers: Buffers, key_products: int, value_products
 
 
 class Attention(Op[Any, Any, Results]):
-    """One pattern's op. `heads_last` views its tensors as [batch, *tokens, heads, dim]."""
+    """One pattern's op. `heads_last` views its tensors as [batch, *tokens, heads, dim].
+
+    Before each pass, `derive(buffers, settings)` may replace the user's `pattern_tensors` by those that it walks.
+    """
 
     results, has_gradients, saves_results = 2, True, True
 
     def __init__(
-        self, name: str, inputs: type, settings: type[Settings], heads_last: Callable[[Buffers], Buffers] = _as_they_are
+        self,
+        name: str,
+        inputs: type,
+        settings: type[Settings],
+        heads_last: View = _as_they_are,
+        derive: Derive = _as_they_are,
     ) -> None:
         super().__init__(name, inputs, settings)
-        self._heads_last = heads_last
-        self._backward = _Backward(f"{name}_backward", inputs, settings, self._heads_last)
+        self._heads_last, self._derive = heads_last, derive
+        self._backward = _Backward(f"{name}_backward", inputs, settings, heads_last, derive)
 
     def _posed(self, inputs: Inputs, settings: Settings, *results: Tensor) -> tuple[Problem, Buffers]:
-        return _posed(_buffers(inputs, *results), settings, self._heads_last)
+        return _posed(self._derive(_buffers(inputs, *results), settings), settings, self._heads_last)
 
     def allocate(self, inputs: Inputs, settings: Settings, device: str | None = None) -> Results:
         out = inputs.query.new_empty((*inputs.query.shape[:-1], inputs.value.shape[-1]), device=device)
@@ -121,7 +133,7 @@ class Attention(Op[Any, Any, Results]):
 
         def run(inputs: Inputs) -> Results:
             out, lse = inputs.query.new_empty(out_shape), inputs.query.new_empty(lse_shape, dtype=lse_dtype)
-            fill(_buffers(inputs, out, lse))
+            fill(self._derive(_buffers(inputs, out, lse), settings))
             return out, lse
 
         return run
@@ -163,15 +175,15 @@ class _Backward(Op[Any, Any, tuple[Tensor, ...]]):
 
     results = len(INPUTS)
 
-    def __init__(self, name: str, inputs: type, settings: type, heads_last: Callable[[Buffers], Buffers]) -> None:
+    def __init__(self, name: str, inputs: type, settings: type, heads_last: View, derive: Derive) -> None:
         outcome = {"out": Tensor, "lse": Tensor, "out_grad": Tensor, "lse_grad": Tensor | None}
         super().__init__(name, _prefixed(outcome, inputs), _prefixed({"wanted": tuple[bool, ...]}, settings))
-        self._forward_settings, self._heads_last = settings, heads_last
+        self._forward_settings, self._heads_last, self._derive = settings, heads_last, derive
 
     def _posed(self, tensors: Any, settings: Any, *grads: Tensor | None) -> tuple[Problem, Buffers]:
-        (out, lse, out_grad, lse_grad, *inputs), (_, *of_forward) = tensors, settings
+        (out, lse, out_grad, lse_grad, *inputs), of_forward = tensors, self._forward_settings(*settings[1:])
         buffers = _buffers(tuple(inputs), out, lse, out_grad, lse_grad, *grads)
-        return _posed(buffers, self._forward_settings(*of_forward), self._heads_last)
+        return _posed(self._derive(buffers, of_forward), of_forward, self._heads_last)
 
     def allocate(self, tensors: Any, settings: Any, device: str | None = None) -> tuple[Tensor, ...]:
         """An op cannot return None, so a gradient that is not wanted has no elements."""
@@ -188,11 +200,12 @@ class _Backward(Op[Any, Any, tuple[Tensor, ...]]):
         problem, sample = self._posed(tensors, settings, *(grads := [grad if want else None for grad, want in future]))
         fill = _backend_for(problem, sample, TRAINING_BACKENDS).prepare_backward(problem, sample)
         shapes = [None if grad is None else tuple(grad.shape) for grad in grads]
+        of_forward = self._forward_settings(*settings[1:])
 
         def run(tensors: Any) -> tuple[Any, ...]:
             out, lse, out_grad, lse_grad, *inputs = tensors
             grads = [None if shape is None else t.new_empty(shape) for t, shape in zip(inputs, shapes, strict=False)]
-            fill(_buffers(tuple(inputs), out, lse, out_grad, lse_grad, *grads))
+            fill(self._derive(_buffers(tuple(inputs), out, lse, out_grad, lse_grad, *grads), of_forward))
             return tuple(grads)
 
         return run

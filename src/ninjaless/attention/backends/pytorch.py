@@ -96,6 +96,8 @@ class _Heads:
     def seen(self, rows: Tensor, more: Tensor | None, chunk: Chunk) -> Tensor:
         """Each block's keys or values, then the additional ones, for every query head."""
         blocks = gather(rows, chunk.keys)
+        if chunk.present is not None:
+            blocks = blocks.where(chunk.present[..., None], 0)
         if more is not None:
             blocks = torch.cat([blocks, more.to(blocks.dtype)[:, :, None].expand(-1, -1, len(chunk.keys), -1, -1)], 3)
         return blocks.repeat_interleave(self.group, 1) if self.group > 1 else blocks

@@ -57,6 +57,7 @@ class Walk(NamedTuple):
     visited: tl.constexpr  # (walk, block, cursor, columns) -> the Box at the cursor
     is_seen: tl.constexpr  # (walk, bounds, cursor) -> false if this warpgroup may skip the box
     mask: tl.constexpr  # (walk, bounds, cursor, columns, scores) -> the scores, with minus infinity for hidden pairs
+    real_tokens: tl.constexpr  # (walk, cursor) -> how many lead the box; None unless short boxes are common
     pattern: tl.tuple  # the arguments that only these functions read
     dropout: Dropout
     inverse: tl.constexpr

@@ -34,6 +34,8 @@ class WalkPlan(NamedTuple):
     visited_box: Extents
     dropout: Dropout = NO_DROPOUT
     additional_lengths: Table = NO_TABLE  # how many of each sample's additional keys are not padding
+    real_tokens: object = None  # one more function of the walk, if it has it
+    lookups: int = 0  # loads that lead to a visited box, each waiting for the last
 
 
 class Chunked(Protocol):

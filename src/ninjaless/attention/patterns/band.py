@@ -50,7 +50,6 @@ class Band(NamedTuple):
     queries: int  # of an average sequence
     keys: int
     is_ragged: bool
-    is_paged: bool
     has_whole_pages: bool  # no box of keys crosses a page's end
     # For few queries, `flash/decoding.py` gives a block several query heads and a share of the keys.
     packed_heads: int | None = None
@@ -160,6 +159,7 @@ class Band(NamedTuple):
             batch * heads * blocks * self.splits,
             (1, 1, config.block_m),
             (1, 1, config.block_n),
+            lookups=int(tensors.page_table is not None),
         )
         if tensors.seed is None:
             return plan
@@ -176,7 +176,6 @@ def band(buffers: Buffers, **settings: Any) -> Band:
         queries=queries if tensors.query_offsets is None else ceil_div(queries, count),
         keys=keys if tensors.key_offsets is None else ceil_div(keys, count),
         is_ragged=any(each is not None for each in tensors[:5]),
-        is_paged=pages is not None,
         has_whole_pages=pages is None
         or pages.shape[1] == 1
         or (buffers.key.shape[-3] % _HOPPER_BOX == 0 and tensors.key_starts is None),

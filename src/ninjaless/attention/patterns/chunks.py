@@ -41,6 +41,7 @@ class Chunk:
     sides: tuple[Side, ...] = ()  # of a neighborhood, for its bias and its slots
     penalty: Tensor | None = None  # taken from the scores; it broadcasts as `visible` does
     dropout: tuple[Tensor, float] | None = None  # which weights are kept, and what they are multiplied by
+    present: Tensor | None = None  # [blocks, keys]: false for those that only fill a block, and may hold anything
 
     def dropped_out(self, weights: Tensor) -> Tensor:
         return weights if self.dropout is None else weights * self.dropout[0] * self.dropout[1]

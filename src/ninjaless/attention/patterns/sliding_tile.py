@@ -21,7 +21,7 @@ from ninjaless.runtime.plans import ceil_div, divisor
 
 MOST_WINDOWS = 256  # they are kernel parameters, of which there may be 4 KiB
 MOST_TILES = 2**15 - 1  # on one axis: a window's extent is a 16-bit field
-_SMALLEST_HOPPER_TILE = 128
+_SMALLEST_HOPPER_TILE = 64
 _TEXT_ROWS = 64
 
 

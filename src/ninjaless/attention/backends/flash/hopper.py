@@ -24,16 +24,22 @@ from ninjaless.runtime.plans import INT32_LIMIT, Operand, Planned, has_aligned_r
 
 _WRAP = 2**64 // RAGGED_LENGTH  # bytes
 # The registers are an average over the warpgroups and the producer's warp, which is allotted as many as a warpgroup.
+# Where only 64 tokens share a walk, a block has one warpgroup, and two or three blocks share an SM.
 _CONFIGS: dict[Job, Choices] = {
     Job.FORWARD: {
         Config(64, 128, 4, 2, warpgroups=3, registers=128): 1,
         Config(64, 128, 4, 3, warpgroups=2, registers=168): 1.15,
+        Config(64, 64, 4, 1, warpgroups=1, registers=80): 1.5,
     },
     Job.QUERY_GRADIENT: {
         Config(64, 128, 4, 2, warpgroups=2, registers=168): 1,
         Config(64, 64, 4, 3, warpgroups=3, registers=128): 1.08,
+        Config(64, 64, 4, 2, warpgroups=1, registers=128): 1.4,
     },
-    Job.KEY_GRADIENTS: {Config(64, 64, 4, 3, warpgroups=2, registers=168): 1},
+    Job.KEY_GRADIENTS: {
+        Config(64, 64, 4, 3, warpgroups=2, registers=168): 1,
+        Config(64, 64, 4, 2, warpgroups=1, registers=128): 1.4,
+    },
     Job.ALL_GRADIENTS: {Config(64, 64, 4, 3, warpgroups=2, registers=168): 1},
 }
 _CONFIG_WITH_ROOM = Config(64, 64, 4, 3, warpgroups=2, registers=168)  # for a softcap's derivative, or dropout's hash
@@ -73,7 +79,8 @@ class Hopper:
         return fill if pattern.is_ragged or taken is not None else launch
 
     def prepare_gradients(self, problem: Problem, sample: Buffers) -> Fill:
-        prepare = one_pass.prepare if one_pass.suits(problem, sample) else backward.prepare_two_passes
+        can_pool = plans.cheapest(_CONFIGS[Job.KEY_GRADIENTS], problem.pattern, Job.KEY_GRADIENTS).warpgroups == 2
+        prepare = one_pass.prepare if can_pool and one_pass.suits(problem, sample) else backward.prepare_two_passes
         return prepare(self, problem, sample)
 
     def can_stream(self, tensor: Tensor) -> bool:
@@ -117,7 +124,7 @@ class Hopper:
             return all_gradients
         return {Job.FORWARD: attend, Job.QUERY_GRADIENT: query_gradient, Job.KEY_GRADIENTS: key_gradients}[job]
 
-    def options(self, config: Config) -> Mapping[str, object]:
+    def options(self, config: Config, lookups: int = 0) -> Mapping[str, object]:
         return {"num_warps": 4, "maxnreg": config.registers}
 
 

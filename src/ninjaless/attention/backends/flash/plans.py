@@ -83,7 +83,7 @@ class Kernels(Protocol):
 
     def kernel(self, job: Job) -> object: ...
 
-    def options(self, config: Config) -> Mapping[str, object]: ...
+    def options(self, config: Config, lookups: int = 0) -> Mapping[str, object]: ...
 
 
 def shared_obstacle(sample: Buffers) -> str | None:
@@ -108,7 +108,9 @@ def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
 
 def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
     settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages, config.registers
-    return Walk._make((*constants(*plan.functions), plan.arguments, plan.dropout, *constants(*settings)))
+    return Walk._make(
+        (*constants(*plan.functions, plan.real_tokens), plan.arguments, plan.dropout, *constants(*settings))
+    )
 
 
 class Addressing:
@@ -207,7 +209,10 @@ class Arguments:
 
     def launch(self, *arguments: object, kernel: object = None) -> Launch:
         walk = walk_argument(self._plan, self.config, self._job.owns_keys)
-        kernel, options = kernel or self._kernels.kernel(self._job), self._kernels.options(self.config)
+        kernel, options = (
+            kernel or self._kernels.kernel(self._job),
+            self._kernels.options(self.config, self._plan.lookups),
+        )
         return Launch(kernel, self._plan.programs, (walk, *arguments), options)
 
 

@@ -155,8 +155,9 @@ class Portable:
 
         return {Job.FORWARD: attend, Job.QUERY_GRADIENT: query_gradient, Job.KEY_GRADIENTS: key_gradients}[job]
 
-    def options(self, config: Config) -> Mapping[str, object]:
-        return {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
+    def options(self, config: Config, lookups: int = 0) -> Mapping[str, object]:
+        stages = 1 + (config.stages - 1) * (1 + lookups)  # Triton shares them out along a chain of loads
+        return {"num_warps": config.warps, "num_stages": stages, "maxnreg": config.registers}
 
 
 def _decoding_config(gpu: Gpu, pattern: Band, heads: Heads) -> Config:
@@ -168,9 +169,7 @@ def _decoding_config(gpu: Gpu, pattern: Band, heads: Heads) -> Config:
         for c in configs
         if _shared_memory(c._replace(stages=c.stages - (block_m < 64)), heads, Job.FORWARD) <= gpu.shared_memory
     )
-    config = next(fitting, _SMALLEST)
-    # It shares the stages between the pages' numbers and the keys.
-    return config._replace(stages=2 * config.stages - 1) if pattern.is_paged else config
+    return next(fitting, _SMALLEST)
 
 
 def _shared_memory(config: Config, heads: Heads, job: Job) -> int:

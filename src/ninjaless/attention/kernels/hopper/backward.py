@@ -20,12 +20,16 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     Shared,
     accumulator_layout,
     acquire,
+    acquire_first,
     arrived,
     as_operand,
     barriers,
+    by_rows_of,
     channel_numbers,
     fill,
+    held,
     make_ring,
+    on_real_tokens,
     publish,
     release,
     reserve,
@@ -80,9 +84,36 @@ def _add_to_query_gradient(
     total: gl.tensor,
 ) -> gl.tensor:
     release(rings.value, step)
-    total = warpgroup_mma(as_operand(weights * (weight_grads - delta[:, None]), k.dtype, k.shape[1]), k, total)
+    total = warpgroup_mma(as_operand(weights * (weight_grads - delta[:, None]), k.dtype, total), k, total)
     release(rings.key, step)
     return total
+
+
+@gluon.jit
+def _add_box(
+    walk: Walk,
+    block: gl.tuple,
+    bounds: gl.tuple,
+    cursor: gl.tuple,
+    rings: Rings,
+    step: gl.tensor,
+    scale: Scale,
+    row_terms: gl.tuple,
+    per_query: gl.tuple,
+    total: gl.tensor,
+    tokens: gl.constexpr,
+) -> gl.tensor:
+    q, out_grad, normalizer, delta = per_query
+    columns = gl.arange(0, tokens, gl.SliceLayout(0, accumulator_layout(tokens)))
+    k = acquire_first(rings.key, step, tokens)
+    scoring = times_transposed(q, k, True)
+    pending = times_transposed(out_grad, acquire_first(rings.value, step, tokens), True)
+    raw = scaled(warpgroup_mma_wait(1, deps=[scoring]), scale)
+    scores = walk.mask(walk, bounds, cursor, columns, raw)
+    weights = through_cap(recompute_weights(scores, by_rows_of(normalizer, raw)[:, None], scale), raw, scale)
+    box = walk.visited(walk, block, cursor, columns)
+    weight_grads = dropped_out(walk, row_terms, box, warpgroup_mma_wait(0, deps=[pending]))
+    return _add_to_query_gradient(rings, step, k, weights, weight_grads, by_rows_of(delta, raw), total)
 
 
 @gluon.jit
@@ -103,27 +134,24 @@ def _consume_as_queries(
     block = walk.locate(walk, gl.program_id(0))
     bounds = walk.row_bounds(walk, block, warpgroup, rows)
     row_terms = dropout_rows(walk, block, walk.own(walk, block, warpgroup, rows))
-    normalizer = load_normalizer(queries.lse, block.batch, block.head, walk.own(walk, block, warpgroup, rows))[:, None]
+    normalizer = load_normalizer(queries.lse, block.batch, block.head, walk.own(walk, block, warpgroup, rows))
     ours = walk.own(walk, block, warpgroup, row_numbers(out.width))
     outputs = load_channels(out, block.batch, block.head, ours, channel_numbers(out.width))
-    q, out_grad = acquire(rings.query, warpgroup), acquire(rings.out_grad, warpgroup)
+    spent, out_grad = acquire(rings.query, warpgroup), acquire(rings.out_grad, warpgroup)
     out_grad_rows = out_grad.load(row_layout(out.width))
     delta = store_delta(queries.delta, lse_grad, block.batch, block.head, ours, outputs, out_grad_rows)
     delta = gl.convert_layout(delta, by_row)
+    q, out_grad = held(walk, spent), held(walk, out_grad)
 
     total = gl.zeros([64, out.width], gl.float32, accumulator_layout(out.width))
     cursor = walk.start(walk, block)
     for step in range(block.steps):
-        k = acquire(rings.key, step)
-        scoring = times_transposed(q, k, True)
-        pending = times_transposed(out_grad, acquire(rings.value, step), True)
-        raw = scaled(warpgroup_mma_wait(1, deps=[scoring]), scale)
-        weights = through_cap(
-            recompute_weights(walk.mask(walk, bounds, cursor, columns, raw), normalizer, scale), raw, scale
+        total = on_real_tokens(
+            walk,
+            cursor,
+            _add_box,
+            (walk, block, bounds, cursor, rings, step, scale, row_terms, (q, out_grad, normalizer, delta), total),
         )
-        box = walk.visited(walk, block, cursor, columns)
-        weight_grads = dropped_out(walk, row_terms, box, warpgroup_mma_wait(0, deps=[pending]))
-        total = _add_to_query_gradient(rings, step, k, weights, weight_grads, delta, total)
         cursor = walk.advance(walk, block, cursor)
     if additional.present:
         count = additional_count(additional, block.batch)
@@ -132,10 +160,12 @@ def _consume_as_queries(
             scoring = times_transposed(q, k, True)
             pending = times_transposed(out_grad, acquire(rings.value, step), True)
             box = line((step - block.steps) * walk.block_n, count, columns)
-            weights = recompute_weights(mask_past_edge(box, warpgroup_mma_wait(1, deps=[scoring])), normalizer, scale)
+            weights = recompute_weights(
+                mask_past_edge(box, warpgroup_mma_wait(1, deps=[scoring])), normalizer[:, None], scale
+            )
             total = _add_to_query_gradient(rings, step, k, weights, warpgroup_mma_wait(0, deps=[pending]), delta, total)
 
-    store_through(q, query_grad, block.batch, block.head, ours, total * scale.whole)
+    store_through(spent, query_grad, block.batch, block.head, ours, total * scale.whole)
 
 
 @gluon.jit
@@ -225,7 +255,7 @@ def _consume_as_keys(
         score_grads = through_cap(weights, raw, scale) * (weight_grads - delta[None, :])
         weights = dropped_out(walk, row_terms, box, weights)
 
-        weights, score_grads = as_operand(weights, k.dtype, width), as_operand(score_grads, k.dtype, width)
+        weights, score_grads = as_operand(weights, k.dtype, value_total), as_operand(score_grads, k.dtype, key_total)
         value_total = warpgroup_mma(weights, out_grad, value_total, is_async=True)
         key_total = warpgroup_mma(score_grads, q, key_total, is_async=True)
         value_total, key_total, _, _ = warpgroup_mma_wait(0, deps=[value_total, key_total, weights, score_grads])

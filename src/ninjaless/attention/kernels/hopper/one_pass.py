@@ -167,9 +167,9 @@ def _consume_boxes(walk: Walk, rings: Rings, scale: Scale, grads: Keys, warpgrou
         minus_delta = scalars.slice(64, 64).load(by_column)
         scores = walk.mask(walk, bounds, cursor, columns, warpgroup_mma_wait(1, deps=[scoring]))
         weights = recompute_weights(scores, normalizer[None, :], scale)
-        kept = as_operand(weights, q.dtype, 128)
+        kept = as_operand(weights, q.dtype, value_total)
         score_grads = (weights * (warpgroup_mma_wait(0, deps=[pending]) + minus_delta[None, :])).to(q.dtype)
-        operand = as_operand(score_grads, q.dtype, 128)
+        operand = as_operand(score_grads, q.dtype, key_total)
         if warpgroup == 0:
             mbarrier.arrive(head_start, pred=step == 0)
 

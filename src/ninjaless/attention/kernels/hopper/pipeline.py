@@ -26,8 +26,10 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, 16])
+def accumulator_layout(width: int, registers: int = 128) -> gl.NVMMADistributedLayout:
+    """ptxas wants each instruction to fit the block's average of `registers`, however many its warpgroup has."""
+    at_once = width if registers >= 96 else 64
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, at_once, 16])
 
 
 @gluon.jit
@@ -101,6 +103,12 @@ def acquire(ring: Ring, turn: gl.tensor) -> Shared:
 
 
 @gluon.jit
+def acquire_first(ring: Ring, turn: gl.tensor, tokens: gl.constexpr) -> Shared:
+    whole = acquire(ring, turn)
+    return whole if tokens == whole.shape[0] else whole.slice(0, tokens)
+
+
+@gluon.jit
 def release(ring: Ring, turn: gl.tensor) -> None:
     mbarrier.arrive(ring.drained.index(turn % ring.tiles.shape[0]))
 
@@ -134,16 +142,33 @@ def collect(mailbox: Ring, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def held(walk: Walk, tile: Shared) -> Shared:
+    """A left operand for every step. A lone warpgroup is bound by shared memory, so it keeps it in registers."""
+    if walk.warpgroups == 1 and walk.registers == 128:
+        return tile.load(gl.DotOperandLayout(0, accumulator_layout(walk.block_n), k_width=2))
+    else:
+        return tile
+
+
+@gluon.jit
 def times_transposed(ours: Shared, theirs: Shared, is_async: gl.constexpr) -> gl.tensor:
     columns: gl.constexpr = theirs.shape[0]
+    if isinstance(ours, gl.tensor):
+        ours = gl.convert_layout(ours, gl.DotOperandLayout(0, accumulator_layout(columns), k_width=2), True)
     unused = gl.zeros([64, columns], gl.float32, accumulator_layout(columns))
     return warpgroup_mma(ours, theirs.permute((1, 0)), unused, use_acc=False, is_async=is_async)
 
 
 @gluon.jit
-def as_operand(tile: gl.tensor, dtype: gl.constexpr, width: gl.constexpr) -> gl.tensor:
-    """An accumulator as the left operand of a product `width` wide. It stays in the registers that it is in."""
-    return gl.convert_layout(tile.to(dtype), gl.DotOperandLayout(0, accumulator_layout(width), k_width=2))
+def by_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """One value for each row. Accumulators of any width keep a row in the same threads, so nothing moves."""
+    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))
+
+
+@gluon.jit
+def as_operand(tile: gl.tensor, dtype: gl.constexpr, total: gl.tensor) -> gl.tensor:
+    """An accumulator as the left operand of a product that adds to `total`. It stays in the registers that it is in."""
+    return gl.convert_layout(tile.to(dtype), gl.DotOperandLayout(0, total.type.layout, k_width=2))
 
 
 @gluon.constexpr_function
@@ -170,6 +195,22 @@ def store_through(spent: Shared, rows: Rows, batch: gl.tensor, head: gl.tensor, 
 
 
 @gluon.jit
+def on_real_tokens(walk: Walk, cursor: gl.tuple, step: gl.constexpr, arguments: gl.tuple) -> gl.tuple:
+    """`step(*arguments, tokens)`, on only the first quarter or half of the box if the rest is padding."""
+    if walk.real_tokens is None:
+        result = step(*arguments, walk.block_n)
+    else:
+        real = walk.real_tokens(walk, cursor)
+        if real > walk.block_n // 2:
+            result = step(*arguments, walk.block_n)
+        elif real > walk.block_n // 4:
+            result = step(*arguments, walk.block_n // 2)
+        else:
+            result = step(*arguments, walk.block_n // 4)
+    return result
+
+
+@gluon.jit
 def _produce_with(produce: gl.constexpr, sources: gl.tuple) -> None:
     produce(*sources)
 
@@ -193,7 +234,11 @@ def specialize(
     """Run `produce(*sources)` on one warp, and `consume(*arguments, warpgroup)` on each warpgroup."""
     fence_async_shared()  # TMA must see the barriers' first state
     registers: gl.constexpr = _registers(walk.warpgroups, walk.registers)
-    if walk.warpgroups == 2:
+    if walk.warpgroups == 1:
+        gl.warp_specialize(
+            [(_consume_as, (consume, arguments, 0)), (_produce_with, (produce, sources))], [1], registers
+        )
+    elif walk.warpgroups == 2:
         gl.warp_specialize(
             [
                 (_consume_as, (consume, arguments, 0)),
