@@ -7,7 +7,9 @@ import torch
 
 import ninjaless
 from ninjaless.attention import dense, dense_attention, neighborhood_attention, sliding_tile_attention
+from ninjaless.attention.backends.flash import hopper as backend
 from ninjaless.attention.backends.flash import one_pass
+from ninjaless.attention.backends.flash.plans import Job
 from ninjaless.runtime.device import gpu_of, rehearse
 from tests.attention import problems, sequences
 
@@ -19,6 +21,7 @@ HALVES = torch.bfloat16, torch.float16
 def at_any_length(monkeypatch):
     monkeypatch.setattr(one_pass, "FEWEST_KEYS", 0)
     monkeypatch.setattr(one_pass, "FEWEST_KEYS_IN_FLOATS", 0)
+    monkeypatch.setitem(backend._CONFIGS, Job.KEY_GRADIENTS, backend._CONFIGS[Job.ALL_GRADIENTS])
     with ninjaless.force_path("hopper"):
         yield
 

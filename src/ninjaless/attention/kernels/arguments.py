@@ -57,7 +57,6 @@ class Walk(NamedTuple):
     visited: tl.constexpr  # (walk, block, cursor, columns) -> the Box at the cursor
     is_seen: tl.constexpr  # (walk, bounds, cursor) -> false if this warpgroup may skip the box
     mask: tl.constexpr  # (walk, bounds, cursor, columns, scores) -> the scores, with minus infinity for hidden pairs
-    real_tokens: tl.constexpr  # (walk, cursor) -> how many lead the box; None unless short boxes are common
     pattern: tl.tuple  # the arguments that only these functions read
     dropout: Dropout
     inverse: tl.constexpr
@@ -102,6 +101,7 @@ class Mapped(NamedTuple):
     is_ragged: tl.constexpr
     batch: tl.tensor  # if so, the other strides, in steps of the first axis
     tokens: tl.tuple
+    quarter: tl.tensor = None  # for a quarter of a box's tokens and 64 channels: TMA takes as long over zeros as keys
 
 
 class Queue(NamedTuple):

@@ -34,7 +34,7 @@ class WalkPlan(NamedTuple):
     visited_box: Extents
     dropout: Dropout = NO_DROPOUT
     additional_lengths: Table = NO_TABLE  # how many of each sample's additional keys are not padding
-    real_tokens: object = None  # one more function of the walk, if it has it
+    has_short_boxes: bool = False  # many visited boxes are mostly padding
     lookups: int = 0  # loads that lead to a visited box, each waiting for the last
 
 

@@ -18,7 +18,6 @@ from ninjaless.runtime.arguments import Constant, Integer
 from ninjaless.runtime.plans import INT32_LIMIT, Operand, ceil_div, divisor
 
 _HOPPER_BOX = 64
-NARROW = True
 
 
 class BlockTensors(NamedTuple):
@@ -123,11 +122,7 @@ class BlockSparse(NamedTuple):
         )
         shapes = (1, 1, config.block_m), (1, 1, config.block_n)
         plan = WalkPlan(walk.FUNCTIONS, arguments, batch * heads * ours.blocks.value * parts, *shapes, lookups=1)
-        return (
-            plan
-            if theirs.sizes.data is None
-            else plan._replace(real_tokens=walk.real_listed if NARROW else None, lookups=2)
-        )
+        return plan if theirs.sizes.data is None else plan._replace(has_short_boxes=True, lookups=2)
 
 
 def listed(lists: Tensor, counts: Tensor | None, key_blocks: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -98,7 +99,13 @@ class Hopper:
         return heads.value_dim
 
     def source(
-        self, address: Addressing, operand: Operand, box: Extents, length: int | None, is_ragged: bool
+        self,
+        address: Addressing,
+        operand: Operand,
+        box: Extents,
+        length: int | None,
+        is_ragged: bool,
+        is_short: bool = False,
     ) -> Mapped:
         batch, *tokens, heads, width = operand.shape
         batch_stride, *strides, head_stride, _ = operand.live_strides
@@ -112,7 +119,8 @@ class Hopper:
         shape = steps, RAGGED_LENGTH + 1, RAGGED_LENGTH, RAGGED_LENGTH, channels
         described = operand.tensor_map(shape, (step, wrap, *strides[1:], 1), box_shape)
         in_steps = Triple(*[stride // step for stride in strides])
-        return Mapped(described, head_stride, Constant(True), batch_stride // step, in_steps)
+        quarter = dataclasses.replace(described, box=(1, 1, 1, box[2] // 4, 64)) if is_short else None
+        return Mapped(described, head_stride, Constant(True), batch_stride // step, in_steps, quarter)
 
     def kernel(self, job: Job) -> object:
         from ninjaless.attention.kernels.hopper.backward import key_gradients, query_gradient

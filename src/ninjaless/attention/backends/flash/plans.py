@@ -74,11 +74,18 @@ class Kernels(Protocol):
         """Values wider than this are independent slices under the same weights, each with its own launches."""
 
     def source(
-        self, address: Addressing, operand: Operand, box: Extents, length: int | None, is_ragged: bool
+        self,
+        address: Addressing,
+        operand: Operand,
+        box: Extents,
+        length: int | None,
+        is_ragged: bool,
+        is_short: bool = False,
     ) -> Rows | Mapped:
         """A tensor that a kernel reads box after box.
 
-        It must read nothing past `length` on its last token axis; nor, if `is_ragged`, past a box's end.
+        It must read nothing past `length` on its last token axis; nor, if `is_ragged`, past a box's end. If
+        `is_short`, many boxes end early.
         """
 
     def kernel(self, job: Job) -> object: ...
@@ -108,9 +115,7 @@ def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
 
 def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
     settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages, config.registers
-    return Walk._make(
-        (*constants(*plan.functions, plan.real_tokens), plan.arguments, plan.dropout, *constants(*settings))
-    )
+    return Walk._make((*constants(*plan.functions), plan.arguments, plan.dropout, *constants(*settings)))
 
 
 class Addressing:
@@ -173,8 +178,10 @@ class Arguments:
         self.heads_per_key = divisor(buffers.query.shape[-2] // buffers.key.shape[-2])
         self.scale = _scale(scoring, buffers.bias is not None)
 
-    def _source(self, operand: Operand, box: Extents, length: int | None = None) -> Rows | Mapped:
-        return self._kernels.source(self.address, operand, box, length, self._pattern.is_ragged)
+    def _source(
+        self, operand: Operand, box: Extents, length: int | None = None, is_short: bool = False
+    ) -> Rows | Mapped:
+        return self._kernels.source(self.address, operand, box, length, self._pattern.is_ragged, is_short)
 
     def per_query(self, operand: Operand) -> Rows | Mapped:
         return self._source(operand, self._query_box)
@@ -189,7 +196,7 @@ class Arguments:
     def keys(self) -> Keys:
         # Padding may hold anything, and a weight of zero would not silence a NaN.
         both, length = (self._buffers.key, self._buffers.value), self._pattern.key_count
-        return Keys(*[self._source(each, self._key_box, length) for each in both])
+        return Keys(*[self._source(each, self._key_box, length, self._plan.has_short_boxes) for each in both])
 
     @property
     def additional(self) -> AdditionalKeys:

@@ -146,7 +146,15 @@ class Portable:
     def widest_value(self, heads: Heads) -> int:
         return 2 * WIDEST_HEAD // heads.itemsize  # any wider, and the sums would spill
 
-    def source(self, address: Addressing, operand: Operand, box: Extents, length: int | None, is_ragged: bool) -> Rows:
+    def source(
+        self,
+        address: Addressing,
+        operand: Operand,
+        box: Extents,
+        length: int | None,
+        is_ragged: bool,
+        is_short: bool = False,
+    ) -> Rows:
         return address.rows(operand)  # loads are masked past a box's end
 
     def kernel(self, job: Job) -> object:

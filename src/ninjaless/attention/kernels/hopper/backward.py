@@ -20,16 +20,12 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     Shared,
     accumulator_layout,
     acquire,
-    acquire_first,
     arrived,
     as_operand,
     barriers,
-    by_rows_of,
     channel_numbers,
     fill,
-    held,
     make_ring,
-    on_real_tokens,
     publish,
     release,
     reserve,
@@ -90,33 +86,6 @@ def _add_to_query_gradient(
 
 
 @gluon.jit
-def _add_box(
-    walk: Walk,
-    block: gl.tuple,
-    bounds: gl.tuple,
-    cursor: gl.tuple,
-    rings: Rings,
-    step: gl.tensor,
-    scale: Scale,
-    row_terms: gl.tuple,
-    per_query: gl.tuple,
-    total: gl.tensor,
-    tokens: gl.constexpr,
-) -> gl.tensor:
-    q, out_grad, normalizer, delta = per_query
-    columns = gl.arange(0, tokens, gl.SliceLayout(0, accumulator_layout(tokens)))
-    k = acquire_first(rings.key, step, tokens)
-    scoring = times_transposed(q, k, True)
-    pending = times_transposed(out_grad, acquire_first(rings.value, step, tokens), True)
-    raw = scaled(warpgroup_mma_wait(1, deps=[scoring]), scale)
-    scores = walk.mask(walk, bounds, cursor, columns, raw)
-    weights = through_cap(recompute_weights(scores, by_rows_of(normalizer, raw)[:, None], scale), raw, scale)
-    box = walk.visited(walk, block, cursor, columns)
-    weight_grads = dropped_out(walk, row_terms, box, warpgroup_mma_wait(0, deps=[pending]))
-    return _add_to_query_gradient(rings, step, k, weights, weight_grads, by_rows_of(delta, raw), total)
-
-
-@gluon.jit
 def _consume_as_queries(
     walk: Walk,
     rings: Rings,
@@ -134,24 +103,27 @@ def _consume_as_queries(
     block = walk.locate(walk, gl.program_id(0))
     bounds = walk.row_bounds(walk, block, warpgroup, rows)
     row_terms = dropout_rows(walk, block, walk.own(walk, block, warpgroup, rows))
-    normalizer = load_normalizer(queries.lse, block.batch, block.head, walk.own(walk, block, warpgroup, rows))
+    normalizer = load_normalizer(queries.lse, block.batch, block.head, walk.own(walk, block, warpgroup, rows))[:, None]
     ours = walk.own(walk, block, warpgroup, row_numbers(out.width))
     outputs = load_channels(out, block.batch, block.head, ours, channel_numbers(out.width))
-    spent, out_grad = acquire(rings.query, warpgroup), acquire(rings.out_grad, warpgroup)
+    q, out_grad = acquire(rings.query, warpgroup), acquire(rings.out_grad, warpgroup)
     out_grad_rows = out_grad.load(row_layout(out.width))
     delta = store_delta(queries.delta, lse_grad, block.batch, block.head, ours, outputs, out_grad_rows)
     delta = gl.convert_layout(delta, by_row)
-    q, out_grad = held(walk, spent), held(walk, out_grad)
 
     total = gl.zeros([64, out.width], gl.float32, accumulator_layout(out.width))
     cursor = walk.start(walk, block)
     for step in range(block.steps):
-        total = on_real_tokens(
-            walk,
-            cursor,
-            _add_box,
-            (walk, block, bounds, cursor, rings, step, scale, row_terms, (q, out_grad, normalizer, delta), total),
+        k = acquire(rings.key, step)
+        scoring = times_transposed(q, k, True)
+        pending = times_transposed(out_grad, acquire(rings.value, step), True)
+        raw = scaled(warpgroup_mma_wait(1, deps=[scoring]), scale)
+        weights = through_cap(
+            recompute_weights(walk.mask(walk, bounds, cursor, columns, raw), normalizer, scale), raw, scale
         )
+        box = walk.visited(walk, block, cursor, columns)
+        weight_grads = dropped_out(walk, row_terms, box, warpgroup_mma_wait(0, deps=[pending]))
+        total = _add_to_query_gradient(rings, step, k, weights, weight_grads, delta, total)
         cursor = walk.advance(walk, block, cursor)
     if additional.present:
         count = additional_count(additional, block.batch)
@@ -160,12 +132,10 @@ def _consume_as_queries(
             scoring = times_transposed(q, k, True)
             pending = times_transposed(out_grad, acquire(rings.value, step), True)
             box = line((step - block.steps) * walk.block_n, count, columns)
-            weights = recompute_weights(
-                mask_past_edge(box, warpgroup_mma_wait(1, deps=[scoring])), normalizer[:, None], scale
-            )
+            weights = recompute_weights(mask_past_edge(box, warpgroup_mma_wait(1, deps=[scoring])), normalizer, scale)
             total = _add_to_query_gradient(rings, step, k, weights, warpgroup_mma_wait(0, deps=[pending]), delta, total)
 
-    store_through(spent, query_grad, block.batch, block.head, ours, total * scale.whole)
+    store_through(q, query_grad, block.batch, block.head, ours, total * scale.whole)
 
 
 @gluon.jit

@@ -20,15 +20,11 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     Shared,
     accumulator_layout,
     acquire,
-    acquire_first,
     as_operand,
-    by_rows_of,
     collect,
     fill,
-    held,
     make_mailbox,
     make_ring,
-    on_real_tokens,
     post,
     release,
     row_numbers,
@@ -122,44 +118,19 @@ def _produce(
 
 
 @gluon.jit
-def _score(rings: Rings, step: gl.tensor, q: Shared, tokens: gl.constexpr) -> gl.tensor:
-    scores = times_transposed(q, acquire_first(rings.key, step, tokens), False)
+def _score(rings: Rings, step: gl.tensor, q: Shared) -> gl.tensor:
+    scores = times_transposed(q, acquire(rings.key, step), False)
     release(rings.key, step)
     return scores
 
 
 @gluon.jit
 def _weigh(rings: Rings, step: gl.tensor, weighted: gl.tensor, weights: gl.tensor, decay: gl.tensor) -> gl.tensor:
-    weighted *= by_rows_of(decay, weighted)[:, None]
+    weighted *= gl.convert_layout(decay, gl.SliceLayout(1, weighted.type.layout))[:, None]
     weights = as_operand(weights, rings.value.tiles.dtype, weighted)
-    weighted = warpgroup_mma(weights, acquire_first(rings.value, step, weights.shape[1]), weighted)
+    weighted = warpgroup_mma(weights, acquire(rings.value, step), weighted)
     release(rings.value, step)
     return weighted
-
-
-@gluon.jit
-def _attend_to_box(
-    walk: Walk,
-    block: gl.tuple,
-    bounds: gl.tuple,
-    cursor: gl.tuple,
-    rings: Rings,
-    step: gl.tensor,
-    q: Shared,
-    scale: Scale,
-    row_terms: gl.tuple,
-    softmax: Softmax,
-    weighted: gl.tensor,
-    tokens: gl.constexpr,
-) -> gl.tuple:
-    layout: gl.constexpr = softmax.total.type.layout
-    columns = gl.arange(0, tokens, gl.SliceLayout(0, accumulator_layout(tokens)))
-    scores = walk.mask(walk, bounds, cursor, columns, scaled(_score(rings, step, q, tokens), scale))
-    softmax = Softmax(by_rows_of(softmax.maximum, scores), by_rows_of(softmax.total, scores))
-    softmax, weights, decay = online_softmax_step(softmax, scores, scale)
-    weights = dropped_out(walk, row_terms, walk.visited(walk, block, cursor, columns), weights)
-    softmax = Softmax(gl.convert_layout(softmax.maximum, layout), gl.convert_layout(softmax.total, layout))
-    return softmax, _weigh(rings, step, weighted, weights, decay)
 
 
 @gluon.jit
@@ -181,20 +152,17 @@ def _consume_block(
     block = walk.locate(walk, program)
     bounds = walk.row_bounds(walk, block, warpgroup, rows)
     row_terms = dropout_rows(walk, block, walk.own(walk, block, warpgroup, rows))
-    spent = acquire(rings.query, done * walk.warpgroups + warpgroup)
-    q = held(walk, spent)
+    q = acquire(rings.query, done * walk.warpgroups + warpgroup)
 
     softmax = Softmax(gl.full([64], LOWEST, gl.float32, by_row), gl.zeros([64], gl.float32, by_row))
     weighted = gl.zeros([64, out.width], gl.float32, accumulator_layout(out.width, walk.registers))
     cursor = walk.start(walk, block)
     for step in range(turn, turn + block.steps):
         if walk.is_seen(walk, bounds, cursor):
-            softmax, weighted = on_real_tokens(
-                walk,
-                cursor,
-                _attend_to_box,
-                (walk, block, bounds, cursor, rings, step, q, scale, row_terms, softmax, weighted),
-            )
+            scores = walk.mask(walk, bounds, cursor, columns, scaled(_score(rings, step, q), scale))
+            softmax, weights, decay = online_softmax_step(softmax, scores, scale)
+            weights = dropped_out(walk, row_terms, walk.visited(walk, block, cursor, columns), weights)
+            weighted = _weigh(rings, step, weighted, weights, decay)
         else:
             skip(rings.key, step)
             skip(rings.value, step)
@@ -203,16 +171,16 @@ def _consume_block(
     if additional.present:
         count = additional_count(additional, block.batch)
         for first in range(0, count, walk.block_n):
-            scores = mask_past_edge(line(first, count, columns), _score(rings, turn, q, walk.block_n))
+            scores = mask_past_edge(line(first, count, columns), _score(rings, turn, q))
             softmax, weights, decay = online_softmax_step(softmax, scores, scale)
             weighted = _weigh(rings, turn, weighted, weights, decay)
             turn += 1
 
     queries = walk.own(walk, block, warpgroup, rows)
     gl.store(addresses(lse, block.batch, block.head, queries), log_sum_exp(softmax, scale), queries.real)
-    total = by_rows_of(softmax.total, weighted)
+    total = gl.convert_layout(softmax.total, gl.SliceLayout(1, weighted.type.layout))
     queries = walk.own(walk, block, warpgroup, row_numbers(out.width))
-    store_through(spent, out, block.batch, block.head, queries, normalize(total, weighted))
+    store_through(q, out, block.batch, block.head, queries, normalize(total, weighted))
     return turn
 
 
@@ -256,7 +224,7 @@ def attend(
     rings = Rings(
         make_ring(query, walk.warpgroups * (1 if queue.taken is None else 2), 1),
         make_ring(keys.key, walk.stages, walk.warpgroups),
-        make_ring(keys.value, 1 if walk.registers == 80 else walk.stages, walk.warpgroups),
+        make_ring(keys.value, walk.stages, walk.warpgroups),
         make_mailbox(walk.warpgroups),
     )
     specialize(

@@ -50,7 +50,12 @@ def tiles_for(source: Mapped, stages: gl.constexpr) -> Shared:
 
 @gluon.jit
 def make_ring(source: Mapped, stages: gl.constexpr, consumers: gl.constexpr) -> Ring:
-    return Ring(tiles_for(source, stages), barriers(stages, 1), barriers(stages, consumers))
+    tiles = tiles_for(source, stages)
+    if source.quarter is not None:  # `fill` may leave rows as they were, and a weight of zero would not silence a NaN
+        for stage in gl.static_range(stages):
+            tile = as_matrix(tiles.index(stage))
+            tile.store(gl.full(tile.shape, 0, tile.dtype, row_layout(tile.shape[1])))
+    return Ring(tiles, barriers(stages, 1), barriers(stages, consumers))
 
 
 @gluon.jit
@@ -71,11 +76,37 @@ def coordinates(source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> 
 
 
 @gluon.jit
+def _copy_whole(tile: Shared, filled: Shared, source: Mapped, corner: gl.tuple) -> None:
+    mbarrier.expect(filled, source.descriptor.block_type.nbytes)
+    _tma_load(source.descriptor, corner, filled, tile)
+
+
+@gluon.jit
+def _copy_quarters(tile: Shared, filled: Shared, source: Mapped, corner: gl.tuple, count: gl.constexpr) -> None:
+    """A tile lies as panels of 64 channels, one after the other."""
+    rows: gl.constexpr = tile.shape[3] // 4
+    panels: gl.constexpr = tile.shape[4] // 64
+    pieces = tile._reinterpret(tile.dtype, [4 * panels, 1, 1, 1, rows, 64], source.quarter.layout)
+    batch, t, y, x, channel = corner
+    mbarrier.expect(filled, count * panels * source.quarter.block_type.nbytes)
+    for panel in gl.static_range(panels):
+        for quarter in gl.static_range(count):
+            place = batch, t, y, x + rows * quarter, channel + 64 * panel
+            _tma_load(source.quarter, place, filled, pieces.index(4 * panel + quarter))
+
+
+@gluon.jit
 def fill(ring: Ring, turn: gl.tensor, source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> None:
     stage = reserve(ring, turn)
-    mbarrier.expect(ring.filled.index(stage), source.descriptor.block_type.nbytes)
-    corner = coordinates(source, batch, head, box)
-    _tma_load(source.descriptor, corner, ring.filled.index(stage), ring.tiles.index(stage))
+    tile, filled, corner = ring.tiles.index(stage), ring.filled.index(stage), coordinates(source, batch, head, box)
+    if source.quarter is None:
+        _copy_whole(tile, filled, source, corner)
+    elif box.end.x - box.corner.x <= tile.shape[3] // 4:
+        _copy_quarters(tile, filled, source, corner, 1)
+    elif box.end.x - box.corner.x <= tile.shape[3] // 2:
+        _copy_quarters(tile, filled, source, corner, 2)
+    else:
+        _copy_whole(tile, filled, source, corner)
 
 
 @gluon.jit
@@ -100,12 +131,6 @@ def as_matrix(tile: Shared) -> Shared:
 @gluon.jit
 def acquire(ring: Ring, turn: gl.tensor) -> Shared:
     return as_matrix(arrived(ring, turn))
-
-
-@gluon.jit
-def acquire_first(ring: Ring, turn: gl.tensor, tokens: gl.constexpr) -> Shared:
-    whole = acquire(ring, turn)
-    return whole if tokens == whole.shape[0] else whole.slice(0, tokens)
 
 
 @gluon.jit
@@ -142,27 +167,10 @@ def collect(mailbox: Ring, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def held(walk: Walk, tile: Shared) -> Shared:
-    """A left operand for every step. A lone warpgroup is bound by shared memory, so it keeps it in registers."""
-    if walk.warpgroups == 1 and walk.registers == 128:
-        return tile.load(gl.DotOperandLayout(0, accumulator_layout(walk.block_n), k_width=2))
-    else:
-        return tile
-
-
-@gluon.jit
 def times_transposed(ours: Shared, theirs: Shared, is_async: gl.constexpr) -> gl.tensor:
     columns: gl.constexpr = theirs.shape[0]
-    if isinstance(ours, gl.tensor):
-        ours = gl.convert_layout(ours, gl.DotOperandLayout(0, accumulator_layout(columns), k_width=2), True)
     unused = gl.zeros([64, columns], gl.float32, accumulator_layout(columns))
     return warpgroup_mma(ours, theirs.permute((1, 0)), unused, use_acc=False, is_async=is_async)
-
-
-@gluon.jit
-def by_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    """One value for each row. Accumulators of any width keep a row in the same threads, so nothing moves."""
-    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))
 
 
 @gluon.jit
@@ -192,22 +200,6 @@ def store_through(spent: Shared, rows: Rows, batch: gl.tensor, head: gl.tensor, 
     """The epilogue: write an accumulator in whole rows, regrouping it in shared memory that is no longer needed."""
     spent.store(tile.to(spent.dtype))
     store_channels(rows, batch, head, box, channel_numbers(rows.width), spent.load(row_layout(rows.width)))
-
-
-@gluon.jit
-def on_real_tokens(walk: Walk, cursor: gl.tuple, step: gl.constexpr, arguments: gl.tuple) -> gl.tuple:
-    """`step(*arguments, tokens)`, on only the first quarter or half of the box if the rest is padding."""
-    if walk.real_tokens is None:
-        result = step(*arguments, walk.block_n)
-    else:
-        real = walk.real_tokens(walk, cursor)
-        if real > walk.block_n // 2:
-            result = step(*arguments, walk.block_n)
-        elif real > walk.block_n // 4:
-            result = step(*arguments, walk.block_n // 2)
-        else:
-            result = step(*arguments, walk.block_n // 4)
-    return result
 
 
 @gluon.jit

@@ -152,17 +152,11 @@ def visited_listed(walk: Walk, block: Block, cursor: Cursor, columns: tl.tensor)
 
 
 @triton.jit
-def real_listed(walk: Walk, cursor: Cursor) -> tl.tensor:
-    box = _box_of(walk, cursor.step, cursor.block, cursor.size, 0)
-    return box.end.x - box.corner.x
-
-
-@triton.jit
 def listed_is_seen(walk: Walk, bounds: tl.tensor, cursor: Cursor) -> tl.tensor:
     if walk.pattern.boxes == 1:  # hardly any is empty, and its size is still on its way
         return cursor.block >= 0
     else:
-        return real_listed(walk, cursor) > 0
+        return _box_of(walk, cursor.step, cursor.block, cursor.size, 0).real
 
 
 @triton.jit
@@ -170,7 +164,7 @@ def mask_listed(walk: Walk, bounds: tl.tensor, cursor: Cursor, columns: tl.tenso
     """Queries past the edge need no mask, since their normalizer is infinite."""
     if not walk.inverse:
         box = _box_of(walk, cursor.step, cursor.block, cursor.size, columns)
-        if box.corner.x + columns.shape[0] > box.end.x:
+        if box.corner.x + walk.block_n > box.end.x:
             scores = mask_past_edge(box, scores)
     return scores
 
