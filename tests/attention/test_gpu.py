@@ -7,6 +7,7 @@ from numpy import index_exp as index
 
 import ninjaless
 from ninjaless.attention import neighborhood_attention, nn, sliding_tile_attention
+from ninjaless.attention.backends.flash.hopper import _CONFIGS
 from ninjaless.attention.unfused import neighborhood_scores
 from tests.accuracy import assert_as_good_as_pytorch, worst_row_error
 from tests.attention import reference
@@ -40,9 +41,12 @@ def test_portable_kernels(kind, seed):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("kind", FUSED)
-def test_hopper_kernels(kind, seed):
+def test_hopper_kernels(kind, seed, monkeypatch):
+    if seed < 15:  # windows this small would mostly get one warpgroup
+        for job, choices in _CONFIGS.items():
+            monkeypatch.setitem(_CONFIGS, job, {each: cost for each, cost in choices.items() if each.warpgroups > 1})
     with ninjaless.force_path("hopper"):
         kind(seed, HALVES[seed % 2], "cuda", tokens=4000, for_hopper=True).check()
 

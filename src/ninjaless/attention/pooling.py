@@ -40,6 +40,9 @@ class PoolInputs(NamedTuple):
     sizes: Tensor | None
 
 
+_SIZES = PoolInputs._fields.index("sizes")
+
+
 class SpreadInputs(NamedTuple):
     weights: Tensor
     rows: Tensor
@@ -68,7 +71,7 @@ def _launch(gpu: Gpu, operands: Sequence[Any], is_pool: bool) -> Launch:
 
     address, (batch, heads, blocks, size, _, dim) = Addressing(operands), operands[0].shape
     arguments = [
-        table(each) if is_pool and place == 2 else address.rows(each) if each else ABSENT
+        table(each) if is_pool and place == _SIZES else address.rows(each) if each else ABSENT
         for place, each in enumerate(operands)
     ]
     grid = Grid(divisor(heads), divisor(blocks), size, Constant(_ELEMENTS_AT_ONCE // padded_width(dim)))
@@ -131,9 +134,8 @@ class _Spread(_Blockwise):
 
     def in_pytorch(self, inputs: SpreadInputs, settings: NoSettings) -> Tensor:
         weights, rows, base = inputs
-        return (
-            weights * rows[:, :, :, None] if base is None else base.addcmul(weights, rows[:, :, :, None])
-        ).contiguous()
+        product = weights * rows[:, :, :, None]
+        return (product if base is None else base + product).contiguous()
 
     def not_saved(self, inputs: SpreadInputs) -> list[str]:
         return ["base"]
