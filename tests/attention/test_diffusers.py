@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ninjaless.attention.diffusers import (
     disable_sparse_attention,
@@ -224,6 +225,31 @@ def test_checkpointed_training_on_two_grids_in_one_loss(name, pattern):
     (first, weights), (second, more) = expected
     enable(model, pattern).enable_gradient_checkpointing()
     assert_same(gradients(model, *calls), torch.cat([first, second, weights + more]))
+
+
+@pytest.mark.parametrize("twist", ["in place", "checkpointed twice", "dense teacher"])
+def test_checkpointed_blocks_find_their_own_call(twist):
+    calls = [inputs("wan", grid) for grid in ((2, 4, 6), (2, 6, 4))]
+
+    def gradient(model):
+        def call(given):
+            return model(**given)[0]
+
+        losses = []
+        for given in calls:
+            out = checkpoint(call, given, use_reentrant=False) if twist == "checkpointed twice" else call(given)
+            losses.append((out.sub_(1) if twist == "in place" else out).square().sum())
+        if twist == "dense teacher":
+            disable_sparse_attention(model)
+            enable(model, TILES)
+        return torch.autograd.grad(sum(losses), model.blocks[0].attn1.to_q.weight)[0]
+
+    model = enable(transformer("wan").train(), TILES)
+    expected = gradient(model)
+    model.enable_gradient_checkpointing()
+    assert_same(gradient(model), expected)
+    with pytest.raises(RuntimeError, match="outside a call of its transformer"):
+        model.forward(**calls[0])
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from ninjaless.attention.backends.flash import hopper as backend
 from ninjaless.attention.backends.flash import one_pass
 from ninjaless.attention.backends.flash.plans import Job
 from ninjaless.runtime.device import gpu_of, rehearse
-from tests.attention import problems, sequences
+from tests.attention import blocks, problems, sequences
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 HALVES = torch.bfloat16, torch.float16
@@ -49,6 +49,13 @@ def test_dense_patterns(seed):
         softcap=None, dropout=0, deterministic=seed % 3 > 0
     )
     check(problem)
+
+
+def test_heads_that_share_keys_may_see_different_ones():
+    tensors = {name: torch.randn(1, 1 + (name == "q"), 256, 128, device="cuda").bfloat16() for name in "qkv"}
+    tensors["v"][:, :, :128] *= 2.0**-20
+    lists = torch.tensor([0, 1], device="cuda").view(1, 2, 1, 1).expand(1, 2, 2, 1)
+    check(blocks.BlockProblem("block_sparse_attention", tensors, {"blocks": lists, "block_size": 128}))
 
 
 def causal_problem(dtype=torch.bfloat16):

@@ -60,6 +60,9 @@ is_any_autocast_enabled: Callable[[], int] = _query("_C._is_any_autocast_enabled
 # A context in which an op skips its own autograd kernel. Without it, `torch.library.register_autograd` does the work.
 below_autograd = _private("_C._AutoDispatchBelowAutograd", lambda guard: hasattr(guard, "__enter__"))
 
+# Called in a backward pass, it has a function run at that pass's end. It serves only to tidy up, so it may do nothing.
+after_backward = _private("autograd.Variable._execution_engine.queue_callback") or (lambda function: None)
+
 
 def is_transformed(tensors: Iterable[object]) -> bool:
     """Whether torch.func or forward-mode autograd is at work, which see only plain PyTorch ops."""

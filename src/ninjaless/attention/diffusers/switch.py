@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,10 @@ from ninjaless.attention.diffusers import processors
 from ninjaless.attention.diffusers.models import Model
 from ninjaless.attention.diffusers.plans import Neighborhoods, Plan, Tiles
 from ninjaless.attention.diffusers.steps import StepCounter
+from ninjaless.runtime import internals
 
 _SWITCH = "_ninjaless_switch"
+State = list[tuple[Plan | None, bool]]  # of each sparse layer's slot
 
 
 class Switch:
@@ -29,9 +32,9 @@ class Switch:
         self.names = list(inspect.signature(type(transformer).forward).parameters)[1:]
         every = model.layers(transformer)
         self.modules: list[Any] = [every[layer] for layer in layers]
-        self.slots = [processors.Slot() for _ in layers]
-        for module, slot in zip(self.modules, self.slots, strict=True):
-            setattr(module, processors.SLOT, slot)
+        self.before: State = []
+        for module in self.modules:
+            setattr(module, processors.SLOT, processors.Slot())
             processors.make_sparse(module.processor)
         self.handles = [
             transformer.register_forward_pre_hook(self.begin, with_kwargs=True),
@@ -42,6 +45,7 @@ class Switch:
     # A compiled transformer's hooks run outside its graph, so they may read tensors and keep count.
     @torch.compiler.disable
     def begin(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.before = _state_of(self.modules)  # if this call is itself checkpointed, a backward pass may be running
         arguments = {**dict(zip(self.names, args, strict=False)), **kwargs}
         layout, latents, step = self.model.layout(transformer.config, arguments), arguments["hidden_states"], 0
         if self.steps is not None:
@@ -53,21 +57,35 @@ class Switch:
             step = self.steps.count(arguments["timestep"], latents, layout.grid)
         for module in self.modules:
             processors.make_sparse(module.processor)  # fusing projections or loading an adapter replaces it
-        if step < self.dense_steps:
-            self._hand_out([None] * len(self.slots), True)
-        else:
-            self._hand_out(self.pattern.plans(layout, step, self.layers, latents.device), True)
+        plans: Sequence[Plan | None] = [None] * len(self.layers)
+        if step >= self.dense_steps:
+            plans = self.pattern.plans(layout, step, self.layers, latents.device)
+        _hand_out(self.modules, [(plan, True) for plan in plans])
 
     @torch.compiler.disable
     def end(self, transformer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if output is not None and output[0].requires_grad:
-            # Checkpointed blocks run again in the backward pass, perhaps after a call with another grid or step.
-            plans = [slot.plan for slot in self.slots]
-            output[0].register_hook(lambda _: self._hand_out(plans, True))
-        self._hand_out([None] * len(self.slots), False)
+            # Changing a view in place would bypass a hook on it.
+            whole = output[0] if output[0]._base is None else output[0]._base
+            whole.register_hook(functools.partial(_resume, self.modules, _state_of(self.modules)))
+        _hand_out(self.modules, self.before)
+        self.before = []
 
-    def _hand_out(self, plans: Sequence[Plan | None], is_running: bool) -> None:
-        for slot, plan in zip(self.slots, plans, strict=True):
+
+def _resume(modules: Sequence[nn.Module], state: State, _: object) -> None:
+    """Checkpointed blocks run again in the backward pass, perhaps after a call with another grid or step."""
+    _hand_out(modules, state)
+    internals.after_backward(functools.partial(_hand_out, modules, [(None, False)] * len(modules)))
+
+
+def _state_of(modules: Sequence[nn.Module]) -> State:
+    return [(slot.plan, slot.is_running) for slot in (getattr(module, processors.SLOT) for module in modules)]
+
+
+def _hand_out(modules: Sequence[nn.Module], state: State) -> None:
+    """Slots are looked up anew, since a dense teacher may turn them off and on before the backward pass."""
+    for module, (plan, is_running) in zip(modules, state, strict=False):
+        if slot := getattr(module, processors.SLOT, None):
             slot.plan, slot.is_running = plan, is_running
 
 

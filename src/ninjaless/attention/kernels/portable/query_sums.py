@@ -52,8 +52,8 @@ def _extremes_of(extremes: Rows, block: tl.tuple, heads_per_key: Divisor) -> tl.
 def find_extremes(walk: Walk, keys: Keys, heads_per_key: Divisor, extremes: Rows) -> None:
     """For each sample and key head: the largest element of a key, and the largest norm of a value."""
     block = walk.locate(walk, tl.program_id(0))
-    key_head, member = divide(block.head, heads_per_key)
-    if (member == 0) & (block.steps > 0):
+    key_head = divide(block.head, heads_per_key)[0]
+    if block.steps > 0:  # for every query head, since those that share keys may each see others
         ours, both = walk.own(walk, block, 0, tl.arange(0, walk.block_m)), _extremes_of(extremes, block, heads_per_key)
         k, v = load(keys.key, block.batch, key_head, ours), load(keys.value, block.batch, key_head, ours)
         tl.atomic_max(both, tl.max(tl.max(_bits(k), 1)), sem="relaxed")
