@@ -39,9 +39,10 @@ def test_the_interpreted_kernels_match_the_reference(seed):
 
 
 @interpreted
-def test_interpreted_vsa_matches_the_reference():
+@pytest.mark.parametrize("seed", [3, 4])
+def test_interpreted_vsa_matches_the_reference(seed):
     with ninjaless.force_path("triton"):
-        blocks.video_problem(4, torch.float16, dims=[12], sizes=[20]).check()
+        blocks.video_problem(seed, torch.float16, dims=[12], sizes=[20]).check()
 
 
 def test_vsa_has_second_and_forward_derivatives():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ninjaless.attention.backends.flash.plans import ABSENT, WIDEST_HEAD, Addressing, padded_width
@@ -18,10 +19,10 @@ from ninjaless.attention.kernels.arguments import table
 from ninjaless.runtime import device, paths
 from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu
-from ninjaless.runtime.ops import Gradients, Op
+from ninjaless.runtime.ops import Gradients, Op, must_decompose
 from ninjaless.runtime.plans import Planned, divisor
 
-_ELEMENTS_AT_ONCE = 4096
+_ELEMENTS_AT_ONCE = 2048  # by one warp, whose sum needs no barrier
 
 
 def pool(tokens: Tensor, weights: Tensor | None = None, sizes: Tensor | None = None) -> Tensor:
@@ -29,9 +30,27 @@ def pool(tokens: Tensor, weights: Tensor | None = None, sizes: Tensor | None = N
     return _POOL(PoolInputs(tokens, weights, sizes), NoSettings())
 
 
-def spread(rows: Tensor, weights: Tensor, base: Tensor | None = None) -> Tensor:
-    """`base + rows * weights`, with a block's row for each of its tokens."""
-    return _SPREAD(SpreadInputs(weights, rows, base), NoSettings())
+def spread(rows: Tensor, weights: Tensor | None, base: Tensor | None = None) -> Tensor:
+    """`base + rows * weights`, with a block's row for each of its tokens. One of those two may be None."""
+    return _SPREAD(SpreadInputs(rows, weights, base), NoSettings())
+
+
+def with_means(tokens: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens, and their `pool`. Both gradients then meet in `spread`, which adds twice as fast as autograd."""
+    if torch.compiler.is_compiling() or not tokens.requires_grad or must_decompose([tokens]):
+        return tokens, pool(tokens, None, sizes)  # Inductor's addition is as fast
+    return _WithMeans.apply(tokens, sizes)
+
+
+class _WithMeans(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(sizes)
+        return tokens, pool(tokens, None, sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, means_grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return spread(means_grad / ctx.saved_tensors[0][:, None], None, grad), None
 
 
 class PoolInputs(NamedTuple):
@@ -44,8 +63,8 @@ _SIZES = PoolInputs._fields.index("sizes")
 
 
 class SpreadInputs(NamedTuple):
-    weights: Tensor
     rows: Tensor
+    weights: Tensor | None
     base: Tensor | None
 
 
@@ -69,13 +88,13 @@ class _Backend:
 def _launch(gpu: Gpu, operands: Sequence[Any], is_pool: bool) -> Launch:
     from ninjaless.attention.kernels.portable.pool import Grid, pool_blocks, spread_rows
 
-    address, (batch, heads, blocks, size, _, dim) = Addressing(operands), operands[0].shape
+    address, (batch, heads, blocks, size, _, dim) = Addressing(operands), operands[0 if is_pool else -1].shape
     arguments = [
         table(each) if is_pool and place == _SIZES else address.rows(each) if each else ABSENT
         for place, each in enumerate(operands)
     ]
     grid = Grid(divisor(heads), divisor(blocks), size, Constant(_ELEMENTS_AT_ONCE // padded_width(dim)))
-    return Launch(pool_blocks if is_pool else spread_rows, batch * heads * blocks, (grid, *arguments), {"num_warps": 4})
+    return Launch(pool_blocks if is_pool else spread_rows, batch * heads * blocks, (grid, *arguments), {"num_warps": 1})
 
 
 class _Blockwise(Op[Any, NoSettings, Tensor]):
@@ -121,7 +140,7 @@ class _Pool(_Blockwise):
     def gradients(self, inputs: PoolInputs, settings: NoSettings, needed: Container[str], *results: Any) -> Gradients:
         (tokens, weights, sizes), (grad,) = inputs, results
         shares = grad if sizes is None else grad / sizes[:, None]
-        if weights is None:  # a view, which autograd adds to the tokens' other gradients without writing it out
+        if weights is None:
             return {"tokens": shares[:, :, :, None].expand_as(tokens)}
         return {
             name: spread(shares, other) for name, other in (("tokens", weights), ("weights", tokens)) if name in needed
@@ -130,11 +149,11 @@ class _Pool(_Blockwise):
 
 class _Spread(_Blockwise):
     def shape(self, inputs: SpreadInputs) -> Sequence[int]:
-        return inputs.weights.shape
+        return next(each.shape for each in inputs[1:] if each is not None)
 
     def in_pytorch(self, inputs: SpreadInputs, settings: NoSettings) -> Tensor:
-        weights, rows, base = inputs
-        product = weights * rows[:, :, :, None]
+        rows, weights, base = inputs
+        product = rows[:, :, :, None] if weights is None else weights * rows[:, :, :, None]
         return (product if base is None else base + product).contiguous()
 
     def not_saved(self, inputs: SpreadInputs) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ninjaless.attention import checks, choosing
 from ninjaless.attention.block_sparse import block_sparse_attention, check_tensors, checked_block_size
 from ninjaless.attention.dense import dense_attention
-from ninjaless.attention.pooling import pool, spread
+from ninjaless.attention.pooling import spread, with_means
 from ninjaless.runtime.ops import autocast
 
 
@@ -37,20 +37,21 @@ def video_sparse_attention(
         gate: of the result's shape. None counts as 1.
 
     Returns:
-        [batch, heads, tokens, v's dim].
+        A contiguous [batch, heads, tokens, v's dim].
     """
     q, k, v, gate = autocast(q, k, v, gate)
     top_k, block_size = _checked(q, k, v, top_k, block_size, key_sizes, query_sizes, gate)
     key_sizes, query_sizes = _sizes(key_sizes, k, block_size), _sizes(query_sizes, q, block_size)
-    # Both branches start from these views, so that the means' gradients are added without being written out first.
-    blocked = [each.unflatten(2, (-1, block_size)) for each in (q, k, v)]
-    means = [pool(each, None, sizes) for each, sizes in zip(blocked, (query_sizes, key_sizes, key_sizes), strict=True)]
+    sides = zip((q, k, v), (query_sizes, key_sizes, key_sizes), strict=True)
+    blocked, means = zip(
+        *[with_means(each.unflatten(2, (-1, block_size)), sizes) for each, sizes in sides], strict=True
+    )
     lists = _best_blocks(means[0].detach(), means[1].detach(), top_k, block_size)
     q, k, v = (each.flatten(2, 3) for each in blocked)
     fine = block_sparse_attention(q, k, v, lists, block_size=block_size, key_sizes=key_sizes)
     coarse = dense_attention(*[each.transpose(1, 2) for each in means]).transpose(1, 2)
     fine = fine.unflatten(2, (-1, block_size))
-    return (fine + coarse[:, :, :, None] if gate is None else spread(coarse, gate.view_as(fine), fine)).flatten(2, 3)
+    return spread(coarse, None if gate is None else gate.view_as(fine), fine).flatten(2, 3)
 
 
 def _sizes(given: Tensor | None, tokens: Tensor, block_size: int) -> Tensor:

@@ -100,8 +100,10 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
     ours = trial.prepare if isinstance(trial, ModelTrial) else lambda: trial.ours
     figures: dict[str, Any] = {"case": case.name, "description": case.description, **cost(ours)}
     if isinstance(trial, Trial):
+        with torch.autograd.set_multithreading_enabled(False):  # or a backward pass would not hear the question
+            path = ninjaless.which_path(trial.ours).path
         figures |= {
-            "path": ninjaless.which_path(trial.ours).path,
+            "path": path,
             "copy_ms": timing.copy_milliseconds(trial.moved_bytes, device),
             "matrix_ms": trial.operations / timing.matrix_rate(device),
             "operations": trial.operations,

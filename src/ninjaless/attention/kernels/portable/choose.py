@@ -23,7 +23,7 @@ def choose_blocks(
     exists = columns < blocks
     ours = tl.load(scores + row * blocks + columns, exists, other=0)
     if ours.dtype.is_int():  # a map
-        is_chosen = ours != 0
+        is_above, is_tied = ours != 0, columns < 0
     else:
         bits: tl.constexpr = ours.dtype.primitive_bitwidth
         ranks = tl.where(exists, _ranks(ours), -(2 ** (bits - 1)))
@@ -32,8 +32,12 @@ def choose_blocks(
             tried = lowest + (1 << (bits - 1 - done))
             lowest = tl.where(tl.sum((ranks >= tried).to(tl.int32)) >= width, tried, lowest)
         is_above, is_tied = ranks > lowest, ranks == lowest
-        is_chosen = is_above | (is_tied & (tl.cumsum(is_tied.to(tl.int32), 0) <= width - tl.sum(is_above.to(tl.int32))))
-    count = tl.sum(is_chosen.to(tl.int32))
-    tl.store(lists + row * width + tl.cumsum(is_chosen.to(tl.int32), 0) - 1, columns, is_chosen)
+    # One scan counts both kinds, in 16 bits each.
+    both = is_above.to(tl.uint32) + (is_tied.to(tl.uint32) << 16)
+    so_far, above = tl.cumsum(both, 0), tl.sum(is_above.to(tl.int32))
+    ties = (so_far >> 16).to(tl.int32)
+    place = (so_far & 0xFFFF).to(tl.int32) + tl.minimum(ties, width - above) - 1
+    tl.store(lists + row * width + place, columns, is_above | (is_tied & (ties <= width - above)))
+    count = above if ours.dtype.is_int() else width
     tl.store(lists + row * width + columns, -1, (columns >= count) & (columns < width))
     tl.store(counts + row, count)

@@ -40,6 +40,7 @@ def _pooled_tokens(grid: Grid, head: tl.tensor, block: tl.tensor, first: tl.tens
 @triton.jit
 def pool_blocks(grid: Grid, tokens: Rows, weights: Rows, sizes: Table, out: Rows) -> None:
     batch, head, block = _locate_pool(grid)
+    size = 1.0 if sizes.data is None else entry(sizes, block, 0).to(tl.float32)
     totals = tl.zeros([grid.at_once, out.padded_width], tl.float32)
     for first in range(0, grid.size, grid.at_once):
         box = _pooled_tokens(grid, head, block, first, grid.at_once)
@@ -49,17 +50,19 @@ def pool_blocks(grid: Grid, tokens: Rows, weights: Rows, sizes: Table, out: Rows
         totals += terms
     total = tl.sum(totals, 0)[None, :]
     if sizes.data is not None:
-        total = tl.div_rn(total, entry(sizes, block, 0).to(tl.float32))
+        total = tl.div_rn(total, size)
     store(out, batch, 0, _pooled_tokens(grid, head, block, 0, 1), total)
 
 
 @triton.jit
-def spread_rows(grid: Grid, weights: Rows, rows: Rows, base: Rows, out: Rows) -> None:
+def spread_rows(grid: Grid, rows: Rows, weights: Rows, base: Rows, out: Rows) -> None:
     batch, head, block = _locate_pool(grid)
     row = load(rows, batch, 0, _pooled_tokens(grid, head, block, 0, 1)).to(tl.float32)
     for first in range(0, grid.size, grid.at_once):
         box = _pooled_tokens(grid, head, block, first, grid.at_once)
-        result = row * load(weights, batch, 0, box)
+        result = tl.broadcast_to(row, [grid.at_once, out.padded_width])
+        if weights.data is not None:
+            result *= load(weights, batch, 0, box)
         if base.data is not None:
             result += load(base, batch, 0, box)
         store(out, batch, 0, box, result)
