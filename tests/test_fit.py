@@ -16,7 +16,7 @@ from ninjaless.runtime.device import KNOWN_GPUS
 from ninjaless.runtime.nvidia.triton_compiler import compile_kernel
 from ninjaless.sparse.backends.portable import PORTABLE
 from ninjaless.sparse.maps.tables import Pairs, Table
-from tests.attention.test_cross_compile import decoding, neighborhood, packed
+from tests.attention.test_cross_compile import decoding, listed, neighborhood, packed
 from tests.compiling import planned_launches, training_launches
 from tests.quant.problems import Problem
 from tests.quant.test_cross_compile import launches_of
@@ -33,8 +33,6 @@ def attention_launches(arch, dtype):
         yield from training_launches(arch, *call, path="triton")
         if plain and dim in (64, 128) and dim == value_dim and dtype.itemsize == 2:
             yield from (each for each in training_launches(arch, *call) if not hasattr(each.kernel, "source"))
-    for dim, queries, page_size in itertools.product(HEAD_DIMS, (1, 31), (None, 16)):
-        yield planned_launches(arch, *decoding(dim, dtype, queries=queries, page_size=page_size))[0]
     for dim, tokens in itertools.product(HEAD_DIMS, (128, 16384)) if dtype.itemsize == 2 else ():
         yield from training_launches(arch, *packed(dim, tokens))
     for axes, dim in itertools.product(WINDOWS, HEAD_DIMS):
@@ -43,6 +41,15 @@ def attention_launches(arch, dtype):
         yield from training_launches(
             arch, lambda x, k=kernel: neighborhood_sums(neighborhood_scores(x, x, k), x, k), rows
         )
+
+
+def lookup_launches(arch, dtype):
+    """Those that find their keys through tables, and so have more stages."""
+    for dim, queries, page_size in itertools.product(HEAD_DIMS, (1, 31, 4096), (None, 16)):
+        call = decoding(dim, dtype, keys=4096, queries=queries, page_size=page_size)
+        yield planned_launches(arch, *call, path="triton")[0]
+    for dim, block_size, is_ragged in itertools.product(HEAD_DIMS, (32, 64, 128), (True, False)):
+        yield from training_launches(arch, *listed(block_size, is_ragged, dim, dtype), path="triton")
 
 
 def quant_launches(arch, dtype):
@@ -115,7 +122,7 @@ def assert_all_fit(launches, arch, monkeypatch):
 @pytest.mark.fit
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("family", [sparse_launches, attention_launches, quant_launches])
+@pytest.mark.parametrize("family", [sparse_launches, attention_launches, lookup_launches, quant_launches])
 def test_every_config_fits(family, dtype, arch, monkeypatch):
     assert_all_fit(family(arch, dtype), arch, monkeypatch)
 

@@ -32,6 +32,7 @@ from ninjaless.runtime.nvidia.cubin import Cubin
 from tests.compiling import assert_fit_for, each_arch, loadable_cubin, planned_launches, training_launches
 
 needs_gluon = pytest.mark.skipif(triton_release() < OLDEST_GLUON, reason="Gluon needs Triton 3.6")
+counts_lookups = pytest.mark.skipif(triton_release() < (3, 6), reason="older ones get no stages for lookups")
 
 
 def tiles(dtype, dim):
@@ -62,12 +63,12 @@ def packed(dim, tokens=16384, **options):
     return attend, *torch.empty(3, tokens, 2, dim, dtype=torch.bfloat16)
 
 
-def listed(block_size=64, is_ragged=True):
+def listed(block_size=64, is_ragged=True, dim=128, dtype=torch.bfloat16):
     lists, sizes = torch.zeros(1, 2, 4096 // block_size, 16, dtype=torch.int32), torch.zeros(4096 // block_size).long()
     attend = functools.partial(block_sparse_attention, blocks=lists, block_size=block_size)
     return functools.partial(attend, key_sizes=sizes if is_ragged else None), *torch.empty(
-        3, 1, 2, 4096, 128
-    ).bfloat16()
+        3, 1, 2, 4096, dim, dtype=dtype
+    )
 
 
 def decoding(dim, dtype=torch.bfloat16, keys=64, queries=1, page_size=None, **options):
@@ -146,7 +147,7 @@ def test_hopper_kernels(case):
 
 
 @each_arch
-@pytest.mark.parametrize("page_size", [None, 16])
+@pytest.mark.parametrize("page_size", [None, pytest.param(16, marks=counts_lookups)])
 def test_decoding_fetches_keys_ahead(page_size, arch):
     """Triton says nothing when it fails to pipeline a loop."""
     attend, merge = planned_launches(arch, *decoding(128, page_size=page_size))
@@ -154,6 +155,7 @@ def test_decoding_fetches_keys_ahead(page_size, arch):
     assert_fit_for(arch, merge, tensor_cores=False)
 
 
+@counts_lookups
 @each_arch
 def test_listed_blocks_are_fetched_ahead(arch):
     (launch,) = planned_launches(arch, *listed(), path="triton")

@@ -35,7 +35,7 @@ class WalkPlan(NamedTuple):
     dropout: Dropout = NO_DROPOUT
     additional_lengths: Table = NO_TABLE  # how many of each sample's additional keys are not padding
     has_short_boxes: bool = False  # many visited boxes are mostly padding
-    lookups: int = 0  # loads that lead to a visited box, each waiting for the last
+    has_lookups: bool = False  # a visited box's address comes from a table
 
 
 class Chunked(Protocol):

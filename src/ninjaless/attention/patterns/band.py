@@ -159,7 +159,7 @@ class Band(NamedTuple):
             batch * heads * blocks * self.splits,
             (1, 1, config.block_m),
             (1, 1, config.block_n),
-            lookups=int(tensors.page_table is not None),
+            has_lookups=tensors.page_table is not None,
         )
         if tensors.seed is None:
             return plan

@@ -121,8 +121,8 @@ class BlockSparse(NamedTuple):
             boxes=Constant(boxes),
         )
         shapes = (1, 1, config.block_m), (1, 1, config.block_n)
-        plan = WalkPlan(walk.FUNCTIONS, arguments, batch * heads * ours.blocks.value * parts, *shapes, lookups=1)
-        return plan if theirs.sizes.data is None else plan._replace(has_short_boxes=True, lookups=2)
+        programs, is_short = batch * heads * ours.blocks.value * parts, theirs.sizes.data is not None
+        return WalkPlan(walk.FUNCTIONS, arguments, programs, *shapes, has_short_boxes=is_short, has_lookups=True)
 
 
 def listed(lists: Tensor, counts: Tensor | None, key_blocks: int) -> Tensor:

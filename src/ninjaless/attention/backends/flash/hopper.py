@@ -132,7 +132,7 @@ class Hopper:
             return all_gradients
         return {Job.FORWARD: attend, Job.QUERY_GRADIENT: query_gradient, Job.KEY_GRADIENTS: key_gradients}[job]
 
-    def options(self, config: Config, lookups: int = 0) -> Mapping[str, object]:
+    def options(self, config: Config, has_lookups: bool = False) -> Mapping[str, object]:
         return {"num_warps": 4, "maxnreg": config.registers}
 
 

@@ -90,7 +90,7 @@ class Kernels(Protocol):
 
     def kernel(self, job: Job) -> object: ...
 
-    def options(self, config: Config, lookups: int = 0) -> Mapping[str, object]: ...
+    def options(self, config: Config, has_lookups: bool = False) -> Mapping[str, object]: ...
 
 
 def shared_obstacle(sample: Buffers) -> str | None:
@@ -218,7 +218,7 @@ class Arguments:
         walk = walk_argument(self._plan, self.config, self._job.owns_keys)
         kernel, options = (
             kernel or self._kernels.kernel(self._job),
-            self._kernels.options(self.config, self._plan.lookups),
+            self._kernels.options(self.config, self._plan.has_lookups),
         )
         return Launch(kernel, self._plan.programs, (walk, *arguments), options)
 

@@ -13,7 +13,7 @@ from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Rows
 from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Pattern
 from ninjaless.attention.patterns.band import Band
-from ninjaless.runtime.device import Gpu
+from ninjaless.runtime.device import Gpu, triton_release
 from ninjaless.runtime.plans import Operand
 
 # As `tools/sweep_configs.py` measures them on Hopper. The inner key is the widest head.
@@ -163,19 +163,20 @@ class Portable:
 
         return {Job.FORWARD: attend, Job.QUERY_GRADIENT: query_gradient, Job.KEY_GRADIENTS: key_gradients}[job]
 
-    def options(self, config: Config, lookups: int = 0) -> Mapping[str, object]:
-        stages = 1 + (config.stages - 1) * (1 + lookups)  # Triton shares them out along a chain of loads
+    def options(self, config: Config, has_lookups: bool = False) -> Mapping[str, object]:
+        # Triton shares the stages between the table and the boxes. 3.3 may give the boxes all, and overflow.
+        stages = 2 * config.stages - 1 if has_lookups and triton_release() >= (3, 6) else config.stages
         return {"num_warps": config.warps, "num_stages": stages, "maxnreg": config.registers}
 
 
 def _decoding_config(gpu: Gpu, pattern: Band, heads: Heads) -> Config:
     block_m = 16 if pattern.queries * (pattern.packed_heads or 1) <= 16 or heads.itemsize == 4 else 64
     configs = (Config(block_m, block_n, 4, stages) for block_n, stages in ((64, 3), (32, 3), (32, 2)))
-    # Without wgmma Triton keeps one stage fewer in shared memory.
+    spared = block_m < 64 and heads.itemsize == 2  # without wgmma, Triton keeps one stage fewer in shared memory
     fitting = (
         c
         for c in configs
-        if _shared_memory(c._replace(stages=c.stages - (block_m < 64)), heads, Job.FORWARD) <= gpu.shared_memory
+        if _shared_memory(c._replace(stages=c.stages - spared), heads, Job.FORWARD) <= gpu.shared_memory
     )
     return next(fitting, _SMALLEST)
 
