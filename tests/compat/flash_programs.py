@@ -23,7 +23,7 @@ def assert_as_good_as_sdpa(results_of, flash, sdpa, exact):
         actual = results_of(flash)
     assert attend.called
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        theirs = results_of(sdpa)  # with cuDNN's, FLUX's gradients come out as NaN
+        theirs = results_of(sdpa)  # not cuDNN's: torch's default choice has given FLUX NaN gradients on an H100
     for name, expected in results_of(exact).items():
         error, allowed = (overall_error(each[name], expected.double()) for each in (actual, theirs))
         assert error < 2 * allowed, f"{name}: the error is {error:.2e}, and SDPA's is {allowed:.2e}"
