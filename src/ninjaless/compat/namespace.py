@@ -6,7 +6,7 @@ import ast
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -30,6 +30,15 @@ class Export(NamedTuple):
 
     def is_in(self, version: str) -> bool:
         return Version(self.since) <= Version(Version(version).base_version) <= Version(self.until)
+
+
+def constant_exports(since: str, until: str, modules: Sequence[str], values: Mapping[str, Any]) -> list[Export]:
+    """Names whose values already exist, and so do not depend on their home."""
+
+    def export(name: str, value: Any) -> Export:
+        return Export(since, until, modules, name, lambda _: value)
+
+    return [export(name, value) for name, value in values.items()]
 
 
 def function(signature: str, target: Callable[..., Any], home: str, **fixed: Any) -> Any:

@@ -18,9 +18,7 @@ _NAMES: dict[str, dict[str, object]] = {
     "index": {"map_to_index": blocks.map_to_index, "topk_index_to_map": blocks.topk_index_to_map},
 }
 EXPORTS = [
-    namespace.Export("0.0.1", "0.0.4", [path], name, lambda _, value=value: value)  # type: ignore[misc]
-    for path, names in _NAMES.items()
-    for name, value in names.items()
+    export for path, names in _NAMES.items() for export in namespace.constant_exports("0.0.1", "0.0.4", [path], names)
 ]
 
 

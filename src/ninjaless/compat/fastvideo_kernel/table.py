@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ninjaless.compat.fastvideo_kernel import blocks, calls, tiles, varlen
-from ninjaless.compat.namespace import Export
+from ninjaless.compat.namespace import Export, constant_exports
 
 REMEDY = (
     "ninjaless serves its video sparse, block-sparse, sliding tile and SLA attention. For anything else, install the "
@@ -16,12 +16,11 @@ REMEDY = (
 )
 
 
-def _values(since: str, homes: list[str], until: str = "0.3.5", /, **values: Any) -> Iterator[Export]:
-    for name, value in values.items():
-        yield Export(since, until, homes, name, lambda _, value=value: value)  # type: ignore[misc]
+def _values(since: str, homes: list[str], until: str = "0.3.5", /, **values: Any) -> list[Export]:
+    return constant_exports(since, until, homes, values)
 
 
-def _named(since: str, homes: list[str], *functions: Callable[..., Any]) -> Iterator[Export]:
+def _named(since: str, homes: list[str], *functions: Callable[..., Any]) -> list[Export]:
     return _values(since, homes, **{each.__name__: each for each in functions})
 
 

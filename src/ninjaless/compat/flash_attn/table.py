@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ninjaless.compat.flash_attn import calls, decoding, modules, padding, passes, rotary, weights
-from ninjaless.compat.namespace import Export, function
+from ninjaless.compat.namespace import Export, constant_exports, function
 
 _ALL, _2_6, _LATER = ("2.6.1", "2.8.3"), ("2.6.1", "2.6.3"), ("2.7.0", "2.8.3")
 _PRIVATE, _PUBLIC = ["flash_attn_interface"], ["flash_attn_interface", ""]
@@ -30,12 +30,11 @@ def _function(
     )
 
 
-def _values(releases: tuple[str, str], homes: str, **values: Any) -> Iterator[Export]:
-    for name, value in values.items():
-        yield Export(*releases, homes.split(), name, lambda _, value=value: value)  # type: ignore[misc]
+def _values(releases: tuple[str, str], homes: str, **values: Any) -> list[Export]:
+    return constant_exports(*releases, homes.split(), values)
 
 
-def _named(homes: str, *functions: Callable[..., Any]) -> Iterator[Export]:
+def _named(homes: str, *functions: Callable[..., Any]) -> list[Export]:
     return _values(_ALL, homes, **{each.__name__: each for each in functions})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ninjaless.compat.namespace import Export
+from ninjaless.compat.namespace import Export, constant_exports
 from ninjaless.compat.torchsparse import (
     backbones,
     birds_eye,
@@ -30,10 +30,7 @@ def _rows(releases: tuple[str, str], modules: str, source: Any = None, names: st
     """`modules` are paths below the package, where "." is the package. `names` are attributes of `source`."""
     paths = [path.strip(".") for path in modules.split()]
     values |= {name: getattr(source, name) for name in names.split()}
-    return [
-        Export(*releases, paths, name, functools.partial(lambda value, _: value, value))
-        for name, value in values.items()
-    ]
+    return constant_exports(*releases, paths, values)
 
 
 def _function(releases: tuple[str, str], file: str, source: Any = None, names: str = "", **values: Any) -> list[Export]:
