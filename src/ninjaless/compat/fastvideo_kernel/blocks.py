@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ninjaless.attention import choosing
 from ninjaless.compat.fastvideo_kernel.calls import batched_map
 
 
 def map_to_index(block_map: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's blocks in ascending order, followed by -1; and how many there are."""
-    chosen, order = batched_map(block_map).to(torch.uint8).sort(descending=True, stable=True)
-    return order.int().masked_fill(chosen == 0, -1), chosen.sum(-1, dtype=torch.int32)
+    return choosing.marked(batched_map(block_map))
 
 
 def topk_index_to_map(index: Tensor, num_kv_blocks: int, transpose_map: bool = False) -> Tensor:

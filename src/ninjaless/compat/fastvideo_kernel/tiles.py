@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.compat.fastvideo_kernel.calls import VOLUMES
+from ninjaless.runtime.plans import ceil_div
 
 TILE = 4, 4, 4
 Device = torch.device | str
@@ -68,4 +69,4 @@ def _grid(shape: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
     for name, extents in (("dit_seq_shape", shape), ("tile_size", tile)):
         if len(extents) != 3 or min(extents) < 1:
             raise ValueError(f"{name} is {tuple(extents)}; give three positive extents: frames, height and width")
-    return tuple(-(-length // extent) for length, extent in zip(shape, tile, strict=True))
+    return tuple(ceil_div(length, extent) for length, extent in zip(shape, tile, strict=True))
