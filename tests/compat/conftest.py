@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 
@@ -31,21 +32,22 @@ def site_packages(enable, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def natten_of(enable):
-    def imported(version):
-        enable(f"natten=={version}")
-        return __import__("natten")
+def release_of(enable):
+    def imported(module, version):
+        enable(f"{module}=={version}")
+        return __import__(module)
 
     return imported
 
 
 @pytest.fixture
-def flash_attn_of(enable):
-    def imported(version):
-        enable(f"flash-attn=={version}")
-        return __import__("flash_attn")
+def natten_of(release_of):
+    return functools.partial(release_of, "natten")
 
-    return imported
+
+@pytest.fixture
+def flash_attn_of(release_of):
+    return functools.partial(release_of, "flash_attn")
 
 
 @pytest.fixture
@@ -54,20 +56,15 @@ def flash_attn(flash_attn_of):
 
 
 @pytest.fixture
-def fastvideo_kernel_of(enable):
-    def imported(version):
-        enable(f"fastvideo-kernel=={version}")
-        return __import__("fastvideo_kernel")
-
-    return imported
+def fastvideo_kernel_of(release_of):
+    return functools.partial(release_of, "fastvideo_kernel")
 
 
 @pytest.fixture
-def torchsparse_of(enable):
+def torchsparse_of(release_of):
     def imported(version):
         settings.reset()
         convolution.warned.clear()
-        enable(f"torchsparse=={version}")
-        return __import__("torchsparse")
+        return release_of("torchsparse", version)
 
     return imported

@@ -11,11 +11,6 @@ from ninjaless import attention
 from tests.accuracy import overall_error
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def kernel(fastvideo_kernel_of):
     return fastvideo_kernel_of("0.3.5")
