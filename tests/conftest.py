@@ -12,6 +12,7 @@ pytest.register_assert_rewrite(
     "tests.processes",
     "tests.jit.layouts",
     "tests.attention.problems",
+    "tests.attention.rounded",
     "tests.quant.problems",
     "tests.sparse.containers",
     "tests.sparse.problems",

@@ -10,6 +10,7 @@ from torch import Tensor
 from ninjaless.attention import checks, choosing
 from ninjaless.attention.backends import Scoring
 from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.checks import Precision
 from ninjaless.attention.ops import Attention, from_heads_first
 from ninjaless.attention.patterns.blocks import BlockSparse, BlockTensors, listed
 from ninjaless.runtime.ops import autocast, is_distributed
@@ -39,6 +40,7 @@ def block_sparse_attention(  # type: ignore[misc]
     key_sizes: Tensor | None = None,
     scale: float | None = None,
     return_lse: bool = False,
+    precision: Precision = "exact",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each block of queries to chosen blocks of keys. A query that sees no key gets zeros.
 
@@ -54,13 +56,15 @@ def block_sparse_attention(  # type: ignore[misc]
             anything. A size is clamped to the block.
         scale: multiplies q.k; dim ** -0.5 by default.
         return_lse: also return the log of each softmax's denominator, [batch, heads, tokens].
+        precision: "8bit" trades accuracy for speed where that is faster. It has no gradients.
 
     Returns:
         A contiguous [batch, heads, tokens, v's dim].
     """
+    checks.precision(precision, q=q, k=k, v=v)
     q, k, v = autocast(q, k, v)
     inputs = BlockInputs(q, k, v, None, None, None, blocks, counts, key_sizes)
-    out, lse = BLOCK_SPARSE(inputs, (scale, block_size), _checked)
+    out, lse = BLOCK_SPARSE(inputs, (scale, block_size, precision), _checked)
     return (out, lse) if return_lse else out
 
 
@@ -80,10 +84,11 @@ class Blocks(NamedTuple):
     scale: float
     query_block: int
     key_block: int
+    precision: str = "exact"
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.scale)
+        return Scoring(self.scale, precision=self.precision)
 
     def pattern(self, buffers: Buffers) -> BlockSparse:
         return BlockSparse(self.query_block, self.key_block, buffers.pattern_tensors[0].shape[-1])
@@ -135,7 +140,7 @@ def checked_block_size(name: str, size: object) -> int:
     return size
 
 
-def _checked(inputs: BlockInputs, scale: object, block_size: object) -> Blocks:
+def _checked(inputs: BlockInputs, scale: object, block_size: object, precision: str) -> Blocks:
     q, k, v, *_, blocks, counts, key_sizes = inputs
     check_tensors(q, k, v)
     sizes = checks.plain("block_size", block_size)
@@ -155,4 +160,4 @@ def _checked(inputs: BlockInputs, scale: object, block_size: object) -> Blocks:
         checks.table("counts", counts, q, blocks.shape[:3], "with one for each list of blocks")
     if key_sizes is not None:
         checks.table("key_sizes", key_sizes, q, [key_blocks], f"with one for each block of {key_block} keys")
-    return Blocks(checks.scale_or_default(scale, q.shape[-1]), query_block, key_block)
+    return Blocks(checks.scale_or_default(scale, q.shape[-1]), query_block, key_block, precision)

@@ -32,6 +32,10 @@ class Buffers(NamedTuple):
     bounds: Buffer = None
     query_sums: Buffer = None
     taken: Buffer = None  # as in `kernels.arguments.Queue`
+    key_codes: Buffer = None  # these four are `kernels.arguments.Copies`
+    value_codes: Buffer = None
+    key_scales: Buffer = None
+    channels: Buffer = None
     pattern_tensors: Buffer = ()  # a tuple of them, such as lengths or lists of blocks; they get no gradient
 
 

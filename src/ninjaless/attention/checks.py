@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ninjaless.runtime.ops import FLOATS, is_distributed
+
+Precision = Literal["exact", "8bit"]
 
 
 def plain(name: str, value: Any) -> Any:
@@ -103,6 +105,14 @@ def no_gradients(what: str, **tensors: object) -> None:
         for name, tensor in tensors.items():
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 raise ValueError(f"{name} requires a gradient, and {what} has none; call it under torch.no_grad()")
+
+
+def precision(given: object, **tensors: object) -> None:
+    """Call it each time, since it depends on which tensors need gradients."""
+    if not isinstance(given, str) or given not in ("exact", "8bit"):
+        raise ValueError(f"precision is {given!r}; give 'exact' or '8bit'")
+    if given == "8bit":
+        no_gradients("precision='8bit'", **tensors)
 
 
 def query_key_value(q: Tensor, k: Tensor, v: Tensor, heads_axis: int) -> None:

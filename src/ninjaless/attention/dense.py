@@ -12,6 +12,7 @@ from torch import Tensor
 from ninjaless.attention import checks
 from ninjaless.attention.backends import Scoring
 from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.checks import Precision
 from ninjaless.attention.dropout import new_seed
 from ninjaless.attention.ops import Attention
 from ninjaless.attention.patterns.band import UNBOUNDED, Band, BandTensors, band
@@ -45,6 +46,7 @@ def dense_attention(  # type: ignore[misc]
     key_lengths: Tensor | None = None,
     deterministic: bool = True,
     return_lse: bool = False,
+    precision: Precision = "exact",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each query to the keys of its sequence. A query that sees none gets zeros.
 
@@ -62,12 +64,13 @@ def dense_attention(  # type: ignore[misc]
         key_lengths: integers [sequences], how many of each one's keys are not padding.
         deterministic: if False, q's gradient may differ in its last bits from run to run, which saves a little time.
         return_lse: also return the log of each softmax's denominator, in q's shape without the dim.
+        precision: "8bit" trades accuracy for speed where that is faster. It has no gradients.
 
     Returns:
         A contiguous tensor of q's shape, with v's dim.
     """
     q, k, v = autocast(q, k, v)
-    options = Options(is_causal, window, align, scale, softcap, dropout, deterministic)
+    options = Options(is_causal, window, align, scale, softcap, dropout, deterministic, precision=precision)
     seed = new_seed(q.device) if isinstance(q, Tensor) and dropout else None
     out, lse = attend(q, k, v, Sequences(query_offsets, key_offsets, None, key_lengths), options, alibi_slopes, seed)
     return (out, lse) if return_lse else out
@@ -94,6 +97,7 @@ class Options(NamedTuple):
     dropout: Any = 0.0
     deterministic: Any = True
     appended: Any = 0  # added to each of `key_lengths`
+    precision: Any = "exact"
 
 
 def attend(
@@ -106,6 +110,7 @@ def attend(
     seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the lse, for the public functions and the stand-ins."""
+    checks.precision(options.precision, q=q, k=k, v=v)
     if sequences.page_table is not None:
         checks.no_gradients("attention over pages", q=q, k=k, v=v)
     seed = seed if options.dropout else None
@@ -114,6 +119,7 @@ def attend(
 
 def check(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: Options, alibi_slopes: Tensor | None) -> None:
     """Raise whatever `attend` would."""
+    checks.precision(options.precision)
     DENSE.check(DenseInputs(q, k, v, None, None, None, *sequences, alibi_slopes, None), (*options,), _checked)
 
 
@@ -167,10 +173,11 @@ class Dense(NamedTuple):
     appended: SymInt
     dropout: float
     deterministic: bool
+    precision: str = "exact"
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.scale, self.softcap, self.dropout, self.deterministic)
+        return Scoring(self.scale, self.softcap, self.dropout, self.deterministic, self.precision)
 
     def pattern(self, buffers: Buffers) -> Band:
         sides = {"left": self.left, "right": self.right, "aligns_last": self.aligns_last}
@@ -226,7 +233,9 @@ def _checked(inputs: DenseInputs, *given: Any) -> Dense:
         checks.table("seed", inputs.seed, q, [2], "as the forward pass returned it", (torch.int64,))
     scale = checks.scale_or_default(options.scale, q.shape[-1])
     sides = left, 0 if is_causal else right, options.align == "last"
-    return Dense(scale, float(softcap), *sides, options.appended, float(options.dropout), deterministic)
+    return Dense(
+        scale, float(softcap), *sides, options.appended, float(options.dropout), deterministic, options.precision
+    )
 
 
 def _checked_sequences(inputs: DenseInputs) -> int:

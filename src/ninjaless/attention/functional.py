@@ -12,6 +12,7 @@ from torch import Tensor
 from ninjaless.attention import checks
 from ninjaless.attention.backends import Scoring
 from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.checks import Precision
 from ninjaless.attention.ops import Attention, Inputs, from_heads_first
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.patterns.sliding_tile import SlidingTiles
@@ -45,6 +46,7 @@ def neighborhood_attention(  # type: ignore[misc]
     return_lse: bool = False,
     lengths: Tensor | None = None,
     additional_lengths: Tensor | None = None,
+    precision: Precision = "exact",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each token to a window around it. At a border the window moves inward; nothing is padded.
 
@@ -62,13 +64,17 @@ def neighborhood_attention(  # type: ignore[misc]
         lengths: integers [batch, token axes], or [batch] for one axis: each sample's own size in a padded batch. It
             is attended as if it were alone, with the window cut to fit if need be. The padding's output is zero.
         additional_lengths: integers [batch], how many of each sample's additional keys are not padding.
+        precision: "8bit" trades accuracy for speed where that is faster. It has no gradients.
 
     Returns:
         A contiguous [batch, *token axes, heads, v's dim].
     """
+    checks.precision(
+        precision, q=q, k=k, v=v, bias=bias, additional_keys=additional_keys, additional_values=additional_values
+    )
     q, k, v, additional_keys, additional_values = autocast(q, k, v, additional_keys, additional_values)
     inputs = Inputs(q, k, v, bias, additional_keys, additional_values)
-    options = scale, kernel_size, stride, dilation, is_causal
+    options = scale, kernel_size, stride, dilation, is_causal, precision
     if isinstance(additional_keys, Tensor) and additional_keys.shape[1:2] == (0,):  # TMA takes no empty tensor
         _checked_padded_window(_WindowInputs(*inputs, None, additional_lengths), *options)
         inputs, additional_lengths = Inputs(q, k, v, bias, None, None), None
@@ -92,6 +98,7 @@ def sliding_tile_attention(
     tile: Sequence[int] = DEFAULT_TILE,
     text_length: int | Tensor = 0,
     scale: float | None = None,
+    precision: Precision = "exact",
 ) -> Tensor:
     """Attend from each tile of a video to a window of tiles around it, and between the video and its text.
 
@@ -104,16 +111,18 @@ def sliding_tile_attention(
         text_length: how many of the tokens after the video are text. The rest are padding, which no query sees.
             A tensor of integers [batch] gives each sample its own.
         scale: multiplies q.k; dim ** -0.5 by default.
+        precision: "8bit" trades accuracy for speed where that is faster. It has no gradients.
 
     Returns:
         A contiguous [batch, heads, tokens, v's dim]. Rows after the video attend to all of the video and the text.
     """
+    checks.precision(precision, q=q, k=k, v=v)
     q, k, v = autocast(q, k, v)
     if isinstance(text_length, Tensor) and text_length.dim():
         padded = _TileInputs(q, k, v, None, None, None, text_length)
-        return PADDED_SLIDING_TILE(padded, (scale, window, canvas, tile), _checked_padded_tiles)[0]
+        return PADDED_SLIDING_TILE(padded, (scale, window, canvas, tile, precision), _checked_padded_tiles)[0]
     inputs = Inputs(q, k, v, None, None, None)
-    return SLIDING_TILE(inputs, (scale, window, canvas, tile, text_length), _checked_tiles)[0]
+    return SLIDING_TILE(inputs, (scale, window, canvas, tile, text_length, precision), _checked_tiles)[0]
 
 
 class _WindowInputs(NamedTuple):
@@ -143,10 +152,11 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     is_causal: tuple[int, ...]  # torch.jit.trace takes no list of bools
+    precision: str = "exact"
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.scale)
+        return Scoring(self.scale, precision=self.precision)
 
     def pattern(self, buffers: Buffers) -> Neighborhood:
         per_axis = buffers.query.shape[1:-2], self.kernel_size, self.stride, self.dilation, map(bool, self.is_causal)
@@ -162,10 +172,11 @@ class Tiles(NamedTuple):
     canvas: tuple[int, ...]
     tile: tuple[int, ...]
     text_length: SymInt
+    precision: str = "exact"
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.scale)
+        return Scoring(self.scale, precision=self.precision)
 
     def pattern(self, buffers: Buffers) -> SlidingTiles:
         windows = tuple(zip(self.windows[0::3], self.windows[1::3], self.windows[2::3], strict=True))
@@ -183,7 +194,13 @@ PADDED_SLIDING_TILE = Attention("padded_sliding_tile_attention", _TileInputs, Ti
 
 
 def _checked_window(
-    inputs: Inputs, scale: object, kernel_size: object, stride: object, dilation: object, is_causal: object
+    inputs: Inputs,
+    scale: object,
+    kernel_size: object,
+    stride: object,
+    dilation: object,
+    is_causal: object,
+    precision: str,
 ) -> Window:
     q, k, v, bias, additional_keys, additional_values = inputs
     checks.alike(q=q, k=k, v=v)
@@ -199,10 +216,10 @@ def _checked_window(
     if additional_keys is not None or additional_values is not None:
         _check_additional(k, v, additional_keys, additional_values)
     causal = checks.flags("is_causal", is_causal, rank)
-    return Window(checks.scale_or_default(scale, q.shape[-1]), kernel, stride, dilation, causal)
+    return Window(checks.scale_or_default(scale, q.shape[-1]), kernel, stride, dilation, causal, precision)
 
 
-def _checked_padded_window(inputs: _WindowInputs, *options: object) -> Window:
+def _checked_padded_window(inputs: _WindowInputs, *options: Any) -> Window:
     window, q = _checked_window(Inputs(*inputs[:6]), *options), inputs.query
     if inputs.lengths is not None:
         checks.table("lengths", inputs.lengths, q, [q.shape[0], q.dim() - 3], "with each sample's on each token axis")
@@ -213,14 +230,16 @@ def _checked_padded_window(inputs: _WindowInputs, *options: object) -> Window:
     return window
 
 
-def _checked_padded_tiles(inputs: _TileInputs, scale: object, window: object, canvas: object, tile: object) -> Tiles:
-    tiles, q = _checked_tiles(Inputs(*inputs[:6]), scale, window, canvas, tile, 0), inputs.query
+def _checked_padded_tiles(
+    inputs: _TileInputs, scale: object, window: object, canvas: object, tile: object, precision: str
+) -> Tiles:
+    tiles, q = _checked_tiles(Inputs(*inputs[:6]), scale, window, canvas, tile, 0, precision), inputs.query
     checks.table("text_length", inputs.text_lengths, q, [q.shape[0]], "with one for each sample; or give an int")
     return tiles._replace(text_length=q.shape[2] - math.prod(tiles.canvas))
 
 
 def _checked_tiles(
-    inputs: Inputs, scale: object, window: object, canvas: object, tile: object, text_length: object
+    inputs: Inputs, scale: object, window: object, canvas: object, tile: object, text_length: object, precision: str
 ) -> Tiles:
     q, k, v = inputs.query, inputs.key, inputs.value
     checks.alike(q=q, k=k, v=v)
@@ -236,7 +255,7 @@ def _checked_tiles(
         )
     tile = tuple([min(side, length) for side, length in zip(tile, canvas, strict=True)])
     windows = tuple([min(extent, max(canvas)) for triple in windows_per_head(window, q.shape[1]) for extent in triple])
-    return Tiles(checks.scale_or_default(scale, q.shape[-1]), windows, canvas, tile, text)
+    return Tiles(checks.scale_or_default(scale, q.shape[-1]), windows, canvas, tile, text, precision)
 
 
 def windows_per_head(window: object, heads: int) -> list[tuple[int, ...]]:

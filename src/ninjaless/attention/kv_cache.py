@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ninjaless.attention import checks, dense
 from ninjaless.attention.backends.appending import BACKENDS, AppendInputs, Rotary, append_in_pytorch
+from ninjaless.attention.checks import Precision
 from ninjaless.attention.dense import Options, Sequences, Window
 from ninjaless.runtime import device
 from ninjaless.runtime.ops import FLOATS, Op
@@ -45,6 +46,7 @@ def cached_attention(  # type: ignore[misc]
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     return_lse: bool = False,
+    precision: Precision = "exact",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Append any new keys and values to a cache, in place, and attend to what it then holds. It has no gradients.
 
@@ -63,7 +65,7 @@ def cached_attention(  # type: ignore[misc]
     if not (rotary is None or (isinstance(rotary, (tuple, list)) and len(rotary) == 2)):
         raise ValueError(f"rotary is a {type(rotary).__name__}; give a pair of tensors (cos, sin), or None")
     sequences = Sequences(key_lengths=lengths, page_table=page_table)
-    options = Options(is_causal, window, "last", scale, softcap)
+    options = Options(is_causal, window, "last", scale, softcap, precision=precision)
     if new_keys is not None or new_values is not None or rotary is not None:
         dense.check(q, key_cache, value_cache, sequences, options, alibi_slopes)  # before anything is written
         cos, sin = rotary or (None, None)

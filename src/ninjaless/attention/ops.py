@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ninjaless.attention.backends import Backend, Problem, Scoring, TrainingBackend, pytorch
+from ninjaless.attention.backends.flash import eight_bit
 from ninjaless.attention.backends.flash.hopper import HOPPER
 from ninjaless.attention.backends.flash.portable import PORTABLE
 from ninjaless.attention.backends.pytorch import PYTORCH
@@ -72,6 +73,8 @@ def _posed(buffers: Buffers, settings: Settings, heads_last: View) -> tuple[Prob
 def _backend_for(problem: Problem, sample: Buffers, backends: Sequence[Chosen]) -> Chosen:
     by_path = {backend.path: backend for backend in backends}
     order = [by_path[path] for path in (*problem.pattern.paths, "torch", paths.override) if path in by_path]
+    if problem.scoring.precision == "8bit":  # then this is a forward pass
+        order = cast(list[Chosen], eight_bit.before(order, problem, sample))
     chosen = device.choose(order, sample.query.device, problem, sample)
     return chosen if sample.query.numel() and sample.key.numel() else by_path["torch"]
 
@@ -142,12 +145,15 @@ class Attention(Op[Any, Any, Results]):
         return _flops(*self._posed(inputs, settings), key_products=1, value_products=1)
 
     def gradients(self, inputs: Any, settings: Any, needed: Container[str], *results: Any) -> Gradients:
+        if settings.scoring.precision != "exact":  # a program that was exported without gradients is asked for them
+            raise ValueError(f"precision is {settings.scoring.precision!r}, which has no gradients; give 'exact'")
         out, lse, out_grad, lse_grad = results
         of_keys = "key" in needed or "value" in needed
         of_additional = "additional_keys" in needed or "additional_values" in needed
         wanted = True, of_keys, of_keys, "bias" in needed, of_additional, of_additional
         backward, out_grad = self._backward, torch.zeros_like(out) if out_grad is None else out_grad
-        grads = backward(backward.tensors(out, lse, out_grad, lse_grad, *inputs), backward.settings(wanted, *settings))
+        of_backward = backward.settings(wanted, *settings[: len(backward.settings._fields) - 1])
+        grads = backward(backward.tensors(out, lse, out_grad, lse_grad, *inputs), of_backward)
         return dict(zip(INPUTS, grads, strict=True))
 
     def on_dtensors(self, inputs: Inputs, settings: Settings) -> Results:
@@ -216,4 +222,6 @@ class _Backward(Op[Any, Any, tuple[Tensor, ...]]):
 
 
 def _prefixed(fields: dict[str, Any], rest: type) -> Any:
-    return NamedTuple(f"Backward{rest.__name__}", [*fields.items(), *typing.get_type_hints(rest).items()])  # type: ignore[misc]
+    """Gradients are always exact, so a precision, which comes last, is left out."""
+    kept = [field for field in typing.get_type_hints(rest).items() if field[0] != "precision"]
+    return NamedTuple(f"Backward{rest.__name__}", [*fields.items(), *kept])  # type: ignore[misc]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ninjaless.attention import checks, choosing
 from ninjaless.attention.block_sparse import block_sparse_attention, check_tensors, checked_block_size
+from ninjaless.attention.checks import Precision
 from ninjaless.attention.dense import dense_attention
 from ninjaless.attention.pooling import spread, with_means
 from ninjaless.runtime.ops import autocast
@@ -25,6 +26,7 @@ def video_sparse_attention(
     key_sizes: Tensor | None = None,
     query_sizes: Tensor | None = None,
     gate: Tensor | None = None,
+    precision: Precision = "exact",
 ) -> Tensor:
     """Attention to each block's `top_k` best blocks of keys, plus `gate` times attention between the blocks' means.
 
@@ -35,10 +37,12 @@ def video_sparse_attention(
         key_sizes, query_sizes: integers [blocks], how many of each block's tokens come before its padding. A size is
             clamped to the range from 1 to `block_size`.
         gate: of the result's shape. None counts as 1.
+        precision: as for `block_sparse_attention`. The same blocks are chosen either way.
 
     Returns:
         A contiguous [batch, heads, tokens, v's dim].
     """
+    checks.precision(precision, q=q, k=k, v=v, gate=gate)
     q, k, v, gate = autocast(q, k, v, gate)
     top_k, block_size = _checked(q, k, v, top_k, block_size, key_sizes, query_sizes, gate)
     key_sizes, query_sizes = _sizes(key_sizes, k, block_size), _sizes(query_sizes, q, block_size)
@@ -48,7 +52,7 @@ def video_sparse_attention(
     )
     lists = _best_blocks(means[0].detach(), means[1].detach(), top_k, block_size)
     q, k, v = (each.flatten(2, 3) for each in blocked)
-    fine = block_sparse_attention(q, k, v, lists, block_size=block_size, key_sizes=key_sizes)
+    fine = block_sparse_attention(q, k, v, lists, block_size=block_size, key_sizes=key_sizes, precision=precision)
     coarse = dense_attention(*[each.transpose(1, 2) for each in means]).transpose(1, 2)
     fine = fine.unflatten(2, (-1, block_size))
     return spread(coarse, None if gate is None else gate.view_as(fine), fine).flatten(2, 3)

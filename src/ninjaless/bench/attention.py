@@ -30,10 +30,10 @@ def random_inputs(shape: Sequence[int], device: torch.device, dtype: torch.dtype
     return [torch.randn(tuple(shape), dtype=dtype, device=device) for _ in range(3)]
 
 
-def sliding_tiles(pattern: SlidingTiles) -> Attention:
+def sliding_tiles(pattern: SlidingTiles) -> Callable[..., Tensor]:
     window: Any = pattern.windows if len(pattern.windows) > 1 else pattern.windows[0]
     settings: dict[str, Any] = {"canvas": pattern.canvas, "tile": pattern.tile, "text_length": pattern.text_length}
-    return lambda q, k, v: sliding_tile_attention(q, k, v, window, **settings)
+    return functools.partial(sliding_tile_attention, window=window, **settings)
 
 
 def neighborhood(pattern: Neighborhood) -> Attention:
@@ -144,7 +144,7 @@ def _unfused(shape: tuple[int, ...], kernel: Sequence[int], device: torch.device
     return Trial(lambda: neighborhood_sums(neighborhood_scores(q, k, kernel), v, kernel), moved, 4 * slots * dim)
 
 
-_NEIGHBORHOODS = {
+NEIGHBORHOODS = {
     "na3d-strided": ((1, 30, 48, 80, 24, 128), (18, 24, 24), (16, 8, 8)),
     "na3d-sliding": ((1, 30, 48, 80, 24, 128), (18, 24, 24), (1, 1, 1)),
     "na2d-dinat": ((64, 56, 56, 2, 32), (7, 7), (1, 1)),
@@ -157,10 +157,10 @@ def cases(mask_strategy: Path | None = None) -> list[Case]:
     found = []
     for suffix, work in (("", Workload(training=False)), ("-train", Workload(training=True))):
         found.append(Case(f"sta-hunyuan{suffix}", f"{hunyuan}, window 3x3x3 tiles", functools.partial(_sta, work)))
-        for name, (shape, kernel, stride) in _NEIGHBORHOODS.items():
+        for name, (shape, kernel, stride) in NEIGHBORHOODS.items():
             about = f"{times(shape)}, kernel {times(kernel)}, stride {times(stride)}"
             found.append(Case(name + suffix, about, functools.partial(_na, work, shape, kernel, stride)))
-    for name, (shape, kernel, _) in _NEIGHBORHOODS.items():
+    for name, (shape, kernel, _) in NEIGHBORHOODS.items():
         if len(kernel) == 2:
             about = f"{times(shape)}, kernel {times(kernel)}; scores, then sums"
             found.append(Case(f"{name}-unfused", about, functools.partial(_unfused, shape, kernel)))

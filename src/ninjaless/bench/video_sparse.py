@@ -18,7 +18,7 @@ from ninjaless.compat.fastvideo_kernel import tiles
 
 Gated = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of q, k, v and the gate
 _BLOCK, _DIM = math.prod(tiles.TILE), 128
-_PRESETS = {  # the grid of tokens, heads, and the blocks that each sees
+PRESETS = {  # the grid of tokens, heads, and the blocks that each sees
     "vsa-480p": ("Wan 1.3B", (21, 30, 52), 12, 125),
     "vsa-720p": ("Wan 14B", (21, 45, 80), 40, 144),
 }
@@ -45,7 +45,7 @@ class _FasterKernels(torch.autograd.Function):
         return *_kernels().block_sparse_attn_backward_triton(out_grad, q, k, v, out, lse, *blocks), None, None
 
 
-def _fastvideo(sizes: Tensor, top_k: int, is_paired: bool) -> Gated:
+def fastvideo(sizes: Tensor, top_k: int, is_paired: bool) -> Gated:
     ops = importlib.import_module("fastvideo_kernel.ops")
     if ops.video_sparse_attn.__module__.startswith("ninjaless"):
         raise RuntimeError("it is patched to call ninjaless")
@@ -65,18 +65,24 @@ def _pass_of(attention: Gated, inputs: Sequence[Tensor], is_training: bool) -> C
     return lambda: torch.autograd.grad(attention(*leaves), leaves, inputs[2])[0]
 
 
-def _trial(grid: Sequence[int], heads: int, top_k: int, is_training: bool, device: torch.device) -> Trial:
+def padded_inputs(grid: Sequence[int], heads: int, device: torch.device) -> tuple[list[Tensor], Tensor]:
+    """q, k, v and the gate; and the blocks' sizes."""
     sizes = tiles.build_vsa_metadata(grid, device=device)["variable_block_sizes"]
     is_real = (torch.arange(_BLOCK, device=device) < sizes[:, None]).view(-1, 1)
     inputs = [
         torch.randn(1, heads, len(is_real), _DIM, dtype=torch.bfloat16, device=device) * is_real for _ in range(4)
     ]
+    return inputs, sizes
+
+
+def _trial(grid: Sequence[int], heads: int, top_k: int, is_training: bool, device: torch.device) -> Trial:
+    inputs, sizes = padded_inputs(grid, heads, device)
 
     def ours(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
         return native.video_sparse_attention(q, k, v, top_k, key_sizes=sizes, query_sizes=sizes, gate=gate)
 
     def peer(is_paired: bool) -> Peer:
-        return Peer(lambda: _pass_of(_fastvideo(sizes, top_k, is_paired), inputs, is_training))
+        return Peer(lambda: _pass_of(fastvideo(sizes, top_k, is_paired), inputs, is_training))
 
     peers = {"fastvideo-kernel": peer(is_paired=is_training)}
     if is_training:
@@ -94,6 +100,6 @@ def cases() -> list[Case]:
             + "; forward and backward" * is_training,
             functools.partial(_trial, grid, heads, top_k, is_training),
         )
-        for name, (model, grid, heads, top_k) in _PRESETS.items()
+        for name, (model, grid, heads, top_k) in PRESETS.items()
         for is_training in (False, True)
     ]

@@ -11,7 +11,7 @@ import typer
 from ninjaless.cli import parameters, signals
 from ninjaless.cli.output import check_forced_path, duration, errors, fail, out, table
 
-FAMILIES = ("attention", "dense", "video-sparse", "quant", "sparse", "jit", "models", "sweeps", "first-calls")
+FAMILIES = ("attention", "dense", "video-sparse", "8bit", "quant", "sparse", "jit", "models", "sweeps", "first-calls")
 
 
 def bench(

@@ -47,6 +47,11 @@ class TensorMap:
     span: int  # elements that are really there, which `shape` may overstate
 
 
+def swizzle_bytes(dtype: torch.dtype, box: Sequence[int]) -> int:
+    """The width of the panels in which TMA lays a box's rows out."""
+    return min(box[-1] * dtype.itemsize, 128)
+
+
 class Divisor(NamedTuple):
     """A divisor known at launch, with the reciprocal that turns a 20-instruction division into three."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import marshal
 import string
 import sys
@@ -70,7 +71,11 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
         kinds |= {
             field: f"Tensor({alias}!)" for alias, field in zip(string.ascii_lowercase, self.mutated, strict=False)
         }
-        arguments = (f"{kind} {self.stored_names.get(field, field)}" for field, kind in kinds.items())
+        optional = typing.cast(Any, settings)._field_defaults
+        defaults = {field: f"={json.dumps(value)}" for field, value in optional.items()}
+        arguments = (
+            f"{kind} {self.stored_names.get(field, field)}{defaults.get(field, '')}" for field, kind in kinds.items()
+        )
         schema = f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self.results)})"
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(torch.ops.ninjaless, name).default

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-PATHS = ("hopper", "cuda", "triton", "torch")
+PATHS = ("hopper", "cuda", "triton", "torch", "hopper-8bit", "triton-8bit")
 VARIABLE = "NINJALESS_PATH"
 
 
@@ -41,6 +41,8 @@ def forced() -> str | None:
 @contextmanager
 def force_path(path: str | None) -> Iterator[None]:
     """Make ops take one path: "hopper", "cuda", "triton" or "torch". None restores the automatic choice.
+
+    "hopper-8bit" and "triton-8bit" apply only to attention with `precision="8bit"`.
 
     It holds for the whole process, because autograd runs backward passes on threads of its own.
     """

@@ -18,6 +18,7 @@ class Scoring(NamedTuple):
     softcap: float = 0.0  # if not 0, each scaled score s becomes softcap * tanh(s / softcap)
     dropout: float = 0.0  # the pattern says which weights
     deterministic: bool = True
+    precision: str = "exact"  # or "8bit", where the pattern is a `RoundablePattern`
 
     @property
     def unit(self) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ninjaless.attention import checks
+from ninjaless.attention.checks import Precision
 from ninjaless.attention.diffusers.models import Model, recognize
 from ninjaless.attention.diffusers.plans import Neighborhoods, Tiles, Window
 from ninjaless.attention.diffusers.switch import Switch, turn_off
@@ -26,6 +27,7 @@ def enable_sliding_tile_attention(
     mask_strategy: str | os.PathLike[str] | None = None,
     dense_layers: Iterable[int] = (),
     dense_steps: int = 0,
+    precision: Precision = "exact",
 ) -> None:
     """Make each tile of the video attend to a window of tiles and to the text. It replaces any earlier choice.
 
@@ -36,6 +38,7 @@ def enable_sliding_tile_attention(
         mask_strategy: in place of `window`, FastVideo's file of a window for each step, layer and head.
         dense_layers: the blocks to leave alone, numbered in the order in which they run. -1 is the last.
         dense_steps: how many denoising steps at the start of each run are left alone.
+        precision: "8bit" trades accuracy for speed in the sparse layers. It has no gradients.
     """
     transformer, model = recognize(transformer)
     if (window is None) == (mask_strategy is None):
@@ -46,6 +49,7 @@ def enable_sliding_tile_attention(
         model.tile if tile is None else _extents("tile", tile, model),
         None if window is None else _window(window, heads, model),
         None if mask_strategy is None else _strategy(mask_strategy, len(layers), heads),
+        precision,
     )
     _turn_on(transformer, model, pattern, dense_layers, dense_steps)
 
@@ -57,6 +61,7 @@ def enable_neighborhood_attention(
     stride: int | Sequence[int] = 1,
     dense_layers: Iterable[int] = (),
     dense_steps: int = 0,
+    precision: Precision = "exact",
 ) -> None:
     """Make each token of the video attend to a window around it and to the text. It replaces any earlier choice.
 
@@ -66,9 +71,10 @@ def enable_neighborhood_attention(
         stride: how many consecutive queries share a window.
         dense_layers: the blocks to leave alone, numbered in the order in which they run. -1 is the last.
         dense_steps: how many denoising steps at the start of each run are left alone.
+        precision: "8bit" trades accuracy for speed in the sparse layers. It has no gradients.
     """
     transformer, model = recognize(transformer)
-    pattern = Neighborhoods(_extents("kernel_size", kernel_size, model), _extents("stride", stride, model))
+    pattern = Neighborhoods(_extents("kernel_size", kernel_size, model), _extents("stride", stride, model), precision)
     if any(shared > extent for shared, extent in zip(pattern.stride, pattern.kernel_size, strict=True)):
         raise ValueError(f"stride is {stride!r} and kernel_size {kernel_size!r}; give a stride of at most kernel_size")
     _turn_on(transformer, model, pattern, dense_layers, dense_steps)
@@ -82,6 +88,7 @@ def disable_sparse_attention(transformer: nn.Module) -> None:
 def _turn_on(
     transformer: nn.Module, model: Model, pattern: Tiles | Neighborhoods, dense_layers: object, dense_steps: object
 ) -> None:
+    checks.precision(pattern.precision)
     count, steps = len(model.layers(transformer)), checks.plain("dense_steps", dense_steps)
     if type(steps) is not int or steps < 0:
         raise ValueError(f"dense_steps is {dense_steps!r}; give a number of steps: an int from 0")

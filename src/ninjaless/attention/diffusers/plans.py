@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ninjaless.attention.checks import Precision
 from ninjaless.attention.dense import dense_attention
 from ninjaless.attention.diffusers.models import Layout
 from ninjaless.attention.functional import neighborhood_attention, sliding_tile_attention
@@ -24,12 +25,15 @@ class TilePlan(NamedTuple):
     order: Tensor  # the model's rows, in tile order with the text last
     inverse: Tensor
     is_traced: bool  # a compiled graph holds its windows, so it cannot serve a mask strategy's thousands
+    precision: Precision
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float | None) -> Tensor:
         grid, order = self.layout.grid, self.order.to(q.device)
         text = self.layout.text if key_lengths is None else key_lengths - math.prod(grid)
         q, k, v = [each.index_select(1, order).transpose(1, 2) for each in (q, k, v)]
-        out = sliding_tile_attention(q, k, v, self.window, canvas=grid, tile=self.tile, text_length=text, scale=scale)  # type: ignore[arg-type]
+        out = sliding_tile_attention(
+            q, k, v, self.window, canvas=grid, tile=self.tile, text_length=text, scale=scale, precision=self.precision
+        )
         # The same copy puts the heads back inside the tokens, as the output projection wants them.
         return out.transpose(1, 2).index_select(1, self.inverse.to(q.device))
 
@@ -38,6 +42,7 @@ class NeighborhoodPlan(NamedTuple):
     layout: Layout
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
+    precision: Precision
     is_traced: bool = True
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float | None) -> Tensor:
@@ -50,6 +55,7 @@ class NeighborhoodPlan(NamedTuple):
             self.kernel_size,
             stride=self.stride,
             scale=scale,
+            precision=self.precision,
             additional_keys=k[:, text] if layout.text else None,
             additional_values=v[:, text] if layout.text else None,
             additional_lengths=None if key_lengths is None else key_lengths - math.prod(layout.grid),
@@ -69,6 +75,7 @@ class Tiles(NamedTuple):
     tile: Extents
     window: Window | None
     strategy: list[list[list[Extents]]] | None  # by step, layer and head
+    precision: Precision
 
     def plans(self, layout: Layout, step: int, layers: list[int], device: torch.device) -> list[Plan]:
         if self.strategy is not None and step >= len(self.strategy):
@@ -82,9 +89,12 @@ class Tiles(NamedTuple):
         inverse = rows.scatter(0, order, rows)
         if self.strategy is None:
             assert self.window is not None
-            return [TilePlan(layout, self.window, self.tile, order, inverse, True)] * len(layers)
+            return [TilePlan(layout, self.window, self.tile, order, inverse, True, self.precision)] * len(layers)
         windows = self.strategy[step]
-        return [TilePlan(layout, tuple(windows[layer]), self.tile, order, inverse, False) for layer in layers]
+        return [
+            TilePlan(layout, tuple(windows[layer]), self.tile, order, inverse, False, self.precision)
+            for layer in layers
+        ]
 
 
 class Neighborhoods(NamedTuple):
@@ -92,8 +102,9 @@ class Neighborhoods(NamedTuple):
 
     kernel_size: Extents
     stride: Extents
+    precision: Precision
 
     def plans(self, layout: Layout, step: int, layers: list[int], device: torch.device) -> list[Plan]:
         kernel = tuple([min(extent, side) for extent, side in zip(self.kernel_size, layout.grid, strict=True)])
         stride = tuple([min(shared, extent) for shared, extent in zip(self.stride, kernel, strict=True)])
-        return [NeighborhoodPlan(layout, kernel, stride)] * len(layers)
+        return [NeighborhoodPlan(layout, kernel, stride, self.precision)] * len(layers)

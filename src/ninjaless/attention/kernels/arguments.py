@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ninjaless.runtime.plans import Operand
 
 RAGGED_LENGTH = 2**30
+WIDEST_ROUNDED = 128  # head dim
 
 
 class Table(NamedTuple):
@@ -65,6 +66,7 @@ class Walk(NamedTuple):
     warpgroups: tl.constexpr
     stages: tl.constexpr
     registers: tl.constexpr
+    is_aligned: tl.constexpr
 
 
 class Triple(NamedTuple):
@@ -144,6 +146,31 @@ class Queries(NamedTuple):
     out_grad: tl.tuple
     lse: Rows
     delta: Rows
+
+
+class Slots(NamedTuple):
+    """A grid of boxes that covers one head's keys. The 8-bit copies hold box after box, each in a slot."""
+
+    across: Divisor  # boxes along x
+    down: Divisor  # along y
+    count: tl.tensor
+    first: tl.tensor  # additional keys have a grid of their own, whose slots follow the others'
+    per_head: tl.tensor  # of both grids
+    heads: Divisor
+    frames: tl.constexpr  # a box's extents
+    height: tl.constexpr
+    width: tl.constexpr
+
+
+class Copies(NamedTuple):
+    """Keys and values in 8 bits; `kernels/eight_bit.py` has the formats. Each is a pointer, or a TMA descriptor."""
+
+    key_codes: tl.tensor  # [slots, tokens, key_width]
+    value_codes: tl.tensor  # [slots, value_width, tokens]
+    key_scales: tl.tensor  # [slots]
+    channels: tl.tensor  # [batch, key heads, 3, WIDEST_ROUNDED]: the keys' means, their units, and the values' units
+    key_width: tl.constexpr
+    value_width: tl.constexpr
 
 
 class Splits(NamedTuple):

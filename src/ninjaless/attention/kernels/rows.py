@@ -9,6 +9,8 @@ import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import Rows, Triple
 
+HIDDEN = tl.constexpr(1 - 2**31)  # stands for minus infinity among integer scores
+
 
 class Box(NamedTuple):
     """Tokens, as one corner plus offsets. The offsets are the same at every step, so they are multiplied out once."""
@@ -72,5 +74,13 @@ def store(rows: Rows, batch: tl.tensor, head: tl.tensor, box: Box, tile: tl.tens
 
 
 @triton.jit
+def masked(is_visible: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    if scores.dtype.is_int():
+        return tl.where(is_visible, scores, HIDDEN)
+    else:
+        return tl.where(is_visible, scores, float("-inf"))
+
+
+@triton.jit
 def mask_past_edge(box: Box, scores: tl.tensor) -> tl.tensor:
-    return tl.where(box.real[None, :], scores, float("-inf"))
+    return masked(box.real[None, :], scores)

@@ -49,11 +49,28 @@ def through_cap(weights: tl.tensor, raw: tl.tensor, scale: Scale) -> tl.tensor:
 @triton.jit
 def online_softmax_step(softmax: Softmax, scores: tl.tensor, scale: Scale) -> tuple[Softmax, tl.tensor, tl.tensor]:
     """Take in more scores. Returns their weights, and the factor by which all earlier weights shrink."""
-    maximum = tl.maximum(softmax.maximum, tl.max(scores, 1))
+    return softmax_step(softmax, scores, tl.maximum(softmax.maximum, tl.max(scores, 1)), scale.exponent)
+
+
+@triton.jit
+def softmax_step(
+    softmax: Softmax, scores: tl.tensor, maximum: tl.tensor, exponent: tl.tensor
+) -> tuple[Softmax, tl.tensor, tl.tensor]:
+    """The same, given the score that will have a weight of 1."""
     # Subtract, then scale. One fused multiply-add would leave a rounding error that overflows on huge scores.
-    weights = tl.exp2((scores - maximum[:, None]) * scale.exponent)
-    decay = tl.exp2((softmax.maximum - maximum) * scale.exponent)
+    weights = tl.exp2((scores - maximum[:, None]) * exponent)
+    decay = tl.exp2((softmax.maximum - maximum) * exponent)
     return Softmax(maximum, softmax.total * decay + tl.sum(weights, 1)), weights, decay
+
+
+@triton.jit
+def local_maximum(softmax: Softmax, highest: tl.tensor) -> tl.tensor:
+    """For weights in few bits: a box's own highest score in base 2, unless that would lift the total over 2 ** 32.
+
+    Under the running maximum, small weights would round to zero, though together they may outweigh the largest.
+    """
+    doublings = (softmax.total.to(tl.int32, bitcast=True) >> 23) - 127
+    return tl.maximum(highest, softmax.maximum + (doublings - 32).to(tl.float32))
 
 
 @triton.jit

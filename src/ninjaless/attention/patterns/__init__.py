@@ -9,9 +9,12 @@ from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import NO_DROPOUT, NO_TABLE, Dropout, Table
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from ninjaless.attention.patterns.chunks import Budget, Chunk
 
 Extents = tuple[int, int, int]  # along t, y and x
+EIGHT_BIT_PATHS = "hopper-8bit", "triton-8bit"
 SMALL_WINDOW = 512  # keys; below it a block's time goes to loading and masking, not to products
 
 
@@ -24,6 +27,7 @@ class Config(NamedTuple):
     stages: int
     warpgroups: int = 1
     registers: int | None = None  # a cap, per thread
+    is_aligned: bool = False  # visited boxes start at multiples of their extents, as the 8-bit copies need
 
 
 class WalkPlan(NamedTuple):
@@ -94,3 +98,13 @@ class Pattern(Hashable, Protocol):
 
     def walk(self, config: Config, buffers: Buffers, inverse: bool) -> WalkPlan:
         """For the kernels. Blocks own queries and visit keys, or the other way round if `inverse`."""
+
+
+class RoundablePattern(Pattern, Protocol):
+    """One whose op takes `precision="8bit"`. Its walk obeys `Config.is_aligned`."""
+
+    def visited_box(self, config: Config) -> Extents:
+        """As the forward pass's `WalkPlan` will have it."""
+
+    def real_keys(self, buffers: Buffers) -> tuple[Tensor | None, Tensor | None]:
+        """Which keys, and which additional keys, are not padding: bools [batch or 1, *tokens], or None for all."""

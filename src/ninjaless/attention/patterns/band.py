@@ -16,7 +16,7 @@ from torch import Tensor
 from ninjaless.attention import dropout
 from ninjaless.attention.buffers import Buffer, Buffers
 from ninjaless.attention.kernels.arguments import Dropout, table
-from ninjaless.attention.patterns import SMALL_WINDOW, Config, Part, WalkPlan
+from ninjaless.attention.patterns import EIGHT_BIT_PATHS, SMALL_WINDOW, Config, Extents, Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Budget, Chunk
 from ninjaless.runtime.arguments import Constant
 from ninjaless.runtime.plans import ONE, ceil_div, divisor
@@ -51,6 +51,7 @@ class Band(NamedTuple):
     keys: int
     is_ragged: bool
     has_whole_pages: bool  # no box of keys crosses a page's end
+    has_pages_or_slopes: bool
     # For few queries, `flash/decoding.py` gives a block several query heads and a share of the keys.
     packed_heads: int | None = None
     splits: int = 1
@@ -71,6 +72,8 @@ class Band(NamedTuple):
     def obstacle(self, path: str) -> str | None:
         if path == "hopper" and not self.has_whole_pages:
             return f"the Hopper kernel takes pages of a multiple of {_HOPPER_BOX} keys"
+        if path in EIGHT_BIT_PATHS and self.has_pages_or_slopes:
+            return "the 8-bit kernels take no pages or ALiBi"
         return None
 
     def pairs(self, buffers: Buffers) -> int:
@@ -81,6 +84,26 @@ class Band(NamedTuple):
         if buffers.key_grad is not None and (tensors.key_starts is not None or tensors.key_lengths is not None):
             buffers.key_grad.zero_()
             buffers.value_grad.zero_()
+
+    def visited_box(self, config: Config) -> Extents:
+        return 1, 1, config.block_n
+
+    def real_keys(self, buffers: Buffers) -> tuple[Tensor | None, None]:
+        if not self.is_ragged:
+            return None, None
+        _, offsets, starts, lengths, *_ = BandTensors(*buffers.pattern_tensors)
+        count, places = sequence_count(buffers), torch.arange(_room(buffers), device=buffers.key.device)[None]
+        if offsets is None:
+            sequence = torch.arange(count, device=places.device)[:, None]
+            is_real = torch.ones_like(places, dtype=torch.bool)
+        else:
+            sequence = torch.searchsorted(offsets[1:-1].contiguous(), places, right=True)
+            is_real, places = (places >= offsets[0]) & (places < offsets[-1]), places - offsets[sequence].clamp(min=0)
+        if starts is not None:
+            is_real = is_real & (places >= starts[sequence])
+        if lengths is not None:
+            is_real = is_real & (places - self.appended < lengths[sequence].clamp(min=0))
+        return is_real, None
 
     def parts(self, buffers: Buffers) -> Iterator[Part]:
         tensors, (batch, queries), room = BandTensors(*buffers.pattern_tensors), buffers.query.shape[:2], _room(buffers)
@@ -179,6 +202,7 @@ def band(buffers: Buffers, **settings: Any) -> Band:
         has_whole_pages=pages is None
         or pages.shape[1] == 1
         or (buffers.key.shape[-3] % _HOPPER_BOX == 0 and tensors.key_starts is None),
+        has_pages_or_slopes=pages is not None or tensors.alibi_slopes is not None,
     )
 
 

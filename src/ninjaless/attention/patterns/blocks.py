@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ninjaless.attention.buffers import Buffer, Buffers
 from ninjaless.attention.kernels.arguments import table
-from ninjaless.attention.patterns import Config, Part, WalkPlan
+from ninjaless.attention.patterns import EIGHT_BIT_PATHS, Config, Extents, Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Budget, Chunk
 from ninjaless.runtime.arguments import Constant, Integer
 from ninjaless.runtime.plans import INT32_LIMIT, Operand, ceil_div, divisor
 
-_HOPPER_BOX = 64
+_HOPPER_BOX = _SMALLEST_SLOT = 64
 
 
 class BlockTensors(NamedTuple):
@@ -52,7 +52,9 @@ class BlockSparse(NamedTuple):
     def paths(self) -> tuple[str, ...]:
         return ("hopper", "triton") if min(self.query_block, self.key_block) >= _HOPPER_BOX else ("triton",)
 
-    def obstacle(self, path: str) -> None:
+    def obstacle(self, path: str) -> str | None:
+        if path in EIGHT_BIT_PATHS and self.key_block % _SMALLEST_SLOT:
+            return f"the 8-bit kernels take blocks of a multiple of {_SMALLEST_SLOT} keys"
         return None
 
     def pairs(self, buffers: Buffers) -> int:
@@ -62,6 +64,15 @@ class BlockSparse(NamedTuple):
         if buffers.key_grad is not None and BlockTensors(*buffers.pattern_tensors).key_sizes is not None:
             buffers.key_grad.zero_()
             buffers.value_grad.zero_()
+
+    def visited_box(self, config: Config) -> Extents:
+        return 1, 1, config.block_n
+
+    def real_keys(self, buffers: Buffers) -> tuple[Tensor | None, None]:
+        if (sizes := BlockTensors(*buffers.pattern_tensors).key_sizes) is None:
+            return None, None
+        is_real = torch.arange(self.key_block, device=sizes.device) < sizes[:, None]
+        return is_real.reshape(1, -1)[:, : buffers.key.shape[1]], None
 
     def parts(self, buffers: Buffers) -> Iterator[Part]:
         lists, counts, key_sizes, *_ = BlockTensors(*buffers.pattern_tensors)
@@ -80,6 +91,8 @@ class BlockSparse(NamedTuple):
             yield Part(_Head(self, lists[sample, head], sizes[sample, head]), (ours, every, own), (ours, every, shared))
 
     def scores_per_token(self, config: Config, inverse: bool) -> float:
+        if config.is_aligned and self.key_block % config.block_n:
+            return math.inf
         parts, boxes = self._pieces(config, inverse)
         computed = parts * config.warpgroups * config.block_m * boxes * config.block_n
         return computed / self.query_block * max(self.width, 1)

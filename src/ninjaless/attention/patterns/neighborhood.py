@@ -8,9 +8,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import NO_TABLE, Triple, table
-from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Part, WalkPlan
+from ninjaless.attention.patterns import EIGHT_BIT_PATHS, SMALL_WINDOW, Config, Extents, Part, WalkPlan
 from ninjaless.attention.patterns.chunks import Budget, Chunk, window_chunks
 from ninjaless.runtime.arguments import Constant
 from ninjaless.runtime.plans import ONE, ceil_div, divisor
@@ -65,10 +68,10 @@ class Axis(NamedTuple):
         spread = (queries - 1 + self.stride - math.gcd(queries, self.stride)) // self.stride * self.stride
         return int(min(spread + self.kernel, self.group_size()))
 
-    def span(self, size: int, origin: int, own: int, inverse: bool) -> int:
-        """How many positions a block of `own` tokens visits."""
+    def span(self, size: int, origin: int, own: int, inverse: bool, alignment: int = 1) -> int:
+        """How many positions a block of `own` tokens visits, if it starts at a multiple of `alignment`."""
         partners = self.queries_seeing if inverse else self.keys_seen
-        return int(partners(min(origin + own, size) - 1, size)[1] - partners(origin, size)[0])
+        return int(partners(min(origin + own, size) - 1, size)[1] - partners(origin, size)[0] // alignment * alignment)
 
     def one_box_suffices(self, own: int, visited: int, inverse: bool, at_any_length: bool = False) -> bool:
         """Whether `visited` positions cover what any block of `own` visits."""
@@ -122,6 +125,8 @@ class Neighborhood(NamedTuple):
     def obstacle(self, path: str) -> str | None:
         if path == "hopper" and any(axis.dilation > 1 for axis in self.axes):
             return "the Hopper kernel takes no dilation"
+        if path in EIGHT_BIT_PATHS and any(axis.dilation > 1 for axis in self.axes):
+            return "the 8-bit kernels take no dilation"
         if path == "hopper" and self.is_ragged and len(self.axes) == 3:
             return "the Hopper kernel takes lengths on at most two axes"
         return None
@@ -138,6 +143,16 @@ class Neighborhood(NamedTuple):
         for grad in (buffers.query_grad, buffers.key_grad, buffers.value_grad):
             if grad is not None:
                 grad.zero_()
+
+    def visited_box(self, config: Config) -> Extents:
+        return self.box_shapes(config, False).visited
+
+    def real_keys(self, buffers: Buffers) -> tuple[Tensor | None, Tensor | None]:
+        lengths, additional = buffers.pattern_tensors or (None, None)
+        return (
+            None if lengths is None else _within(lengths, buffers.key),
+            None if additional is None else _within(additional[:, None], buffers.additional_keys),
+        )
 
     def parts(self, buffers: Buffers) -> Iterator[Part]:
         if not buffers.pattern_tensors:
@@ -179,6 +194,7 @@ class Neighborhood(NamedTuple):
             programs *= blocks * axis.dilation
             ever_whole &= 2 * axis.kernel - axis.reach(own) >= visited
             is_real = index >= 3 - len(self.axes)  # otherwise all of it is constant, and compiles to nothing
+            is_single = axis.one_box_suffices(own * stacked, visited, inverse, lengths is not None)
             described = boxes.Axis(
                 length=axis.length if is_real else Constant(1),
                 kernel=axis.kernel if is_real else Constant(1),
@@ -190,14 +206,14 @@ class Neighborhood(NamedTuple):
                 warpgroups=Constant(stacked),
                 own=boxes.Side(Constant(own), Constant(math.prod(shapes.own[index + 1 :]))),
                 visited=boxes.Side(Constant(visited), Constant(math.prod(shapes.visited[index + 1 :]))),
-                single=Constant(axis.one_box_suffices(own * stacked, visited, inverse, lengths is not None)),
+                single=Constant(not is_real if config.is_aligned else is_single),
             )
             axes.append(described)
         # A small window streams through memory once, best in storage order. A large one lives on what L2 keeps.
         heads_fastest |= self.volume < SMALL_WINDOW and query.live_strides[-2] <= min(query.strides[1:-2])
         inner, outer = (divisor(query.shape[-2]), ONE) if heads_fastest else (ONE, divisor(query.shape[-2]))
         arguments = boxes.Boxes(
-            Constant(ever_whole),
+            Constant(ever_whole or config.is_aligned),
             Triple(*axes),
             inner,
             outer,
@@ -206,6 +222,15 @@ class Neighborhood(NamedTuple):
         )
         plan = WalkPlan(boxes.FUNCTIONS, arguments, programs, shapes.own, shapes.visited)
         return plan._replace(additional_lengths=table(additional_lengths)) if additional_lengths else plan
+
+
+def _within(lengths: Tensor, keys: Tensor) -> Tensor:
+    """Which keys lie within their sample's length on every axis."""
+    rank, inside = lengths.shape[1], []
+    for axis, (size, length) in enumerate(zip(keys.shape[1:-2], lengths.unbind(1), strict=True)):
+        places = torch.arange(size, device=keys.device).view(size, *[1] * (rank - 1 - axis))
+        inside.append(places < length.view(-1, *[1] * rank))
+    return functools.reduce(torch.logical_and, inside)
 
 
 def _typical(axis: Axis, has_borders: bool) -> Axis:
@@ -227,7 +252,10 @@ def _box_shapes(axes: tuple[Axis, ...], rank: int, config: Config, inverse: bool
         *(_factorings(n, rank) for n in (config.block_m, config.warpgroups, config.block_n))
     ):
         sides = zip(axes, own, stacked, visited, strict=True)
-        pairs = math.prod(_pairs_on_axis(axis, extent * count, step, inverse) for axis, extent, count, step in sides)
+        pairs = math.prod(
+            _pairs_on_axis(axis, extent * count, step, inverse, config.is_aligned)
+            for axis, extent, count, step in sides
+        )
         if best is None or pairs < 0.999 * best.scores_per_token:
             best = BoxShapes(own, stacked, visited, pairs)
     assert best is not None
@@ -242,13 +270,15 @@ def _factorings(number: int, rank: int) -> Iterator[Extents]:
 
 
 @functools.lru_cache(maxsize=65536)
-def _pairs_on_axis(axis: Axis, own: int, visited: int, inverse: bool) -> float:
+def _pairs_on_axis(axis: Axis, own: int, visited: int, inverse: bool, is_aligned: bool) -> float:
+    alignment = visited if is_aligned else 1
     if axis.length:
         size, origins = axis.length, range(0, axis.length, own)
         tokens = size
-    else:  # a long axis: blocks far from its ends, through one period of the stride
-        first = own * axis.stride * axis.kernel
-        size, origins = 4 * first, range(first, first + own * min(axis.stride, 64), own)
+    else:  # a long axis: blocks far from its ends, through one period of the stride and the alignment
+        period = math.lcm(axis.stride, alignment)
+        first = own * period * axis.kernel
+        size, origins = 4 * first, range(first, first + own * min(period, 64), own)
         tokens = own * len(origins)
-    steps = sum(ceil_div(axis.span(size, origin, own, inverse), visited) for origin in origins)
+    steps = sum(ceil_div(axis.span(size, origin, own, inverse, alignment), visited) for origin in origins)
     return float(steps * visited * own / tokens)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import NO_TABLE, Triple, table
@@ -85,6 +87,15 @@ class SlidingTiles(NamedTuple):
         if buffers.key_grad is not None and padding < buffers.key.shape[1]:
             buffers.key_grad[:, padding:] = buffers.value_grad[:, padding:] = 0
 
+    def visited_box(self, config: Config) -> Extents:
+        return 1, 1, config.block_n
+
+    def real_keys(self, buffers: Buffers) -> tuple[Tensor | None, None]:
+        if not self.is_ragged:
+            return None, None
+        places = torch.arange(-self.video_length, self.text_length, device=buffers.key.device)
+        return places < buffers.pattern_tensors[0].clamp(min=0)[:, None], None
+
     def parts(self, buffers: Buffers) -> Iterator[Part]:
         texts, every = buffers.pattern_tensors[0].tolist() if self.is_ragged else [self.text_length], slice(None)
         if len(texts) == len(self.windows) == 1 and not self.is_ragged:
@@ -117,7 +128,10 @@ class SlidingTiles(NamedTuple):
 
     def scores_per_token(self, config: Config, inverse: bool) -> float:
         tokens, rows = math.prod(self.tile), config.warpgroups * config.block_m
-        return ceil_div(tokens, rows) * rows / tokens * self.volume
+        seen, tiles_in_run = self.volume, self.tiles_seen(max(self.windows, key=math.prod))[2]
+        if config.is_aligned and (tokens % config.block_n or any(map(operator.mod, self.canvas, self.tile))):
+            seen += seen // (tokens * tiles_in_run) * config.block_n  # a box more for each run
+        return ceil_div(tokens, rows) * rows / tokens * seen
 
     def walk(self, config: Config, buffers: Buffers, inverse: bool) -> WalkPlan:
         from ninjaless.attention.kernels.walks import runs

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cuda
 
+from ninjaless.runtime.arguments import swizzle_bytes
+
 TENSOR_MAP_SIZE = 128
 # Where a descriptor has this bit, TMA may touch so many bytes from its address on, even for a box out of bounds.
 # The driver sets it by the shape, not by the memory that is there. CUTLASS and Triton clear it too.
@@ -144,11 +146,11 @@ def tensor_map(
     box: tuple[int, ...],
     span: int,
 ) -> bytes:
-    """Encode a TMA descriptor with a 128-byte swizzle, that reads zeros out of bounds. Axes are outermost first."""
+    """Encode a TMA descriptor that is swizzled, and reads zeros out of bounds. Axes are outermost first."""
     # Through ctypes, because the result must be 64-byte aligned and cuda-bindings' own object is not.
     room = ctypes.create_string_buffer(2 * TENSOR_MAP_SIZE)
     aligned = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_SIZE
-    itemsize = dtype.itemsize
+    itemsize, swizzle = dtype.itemsize, swizzle_bytes(dtype, box)
     kind = "FLOAT32" if dtype == torch.float32 else f"UINT{8 * itemsize}"  # it matters only to copies that add
     wide, narrow = ctypes.c_uint64 * len(shape), ctypes.c_uint32 * len(shape)
     with current(index):
@@ -159,10 +161,10 @@ def tensor_map(
             ctypes.c_void_p(address),
             wide(*reversed(shape)),
             wide(*(stride * itemsize for stride in reversed(strides[:-1]))),
-            narrow(min(box[-1], 128 // itemsize), *reversed(box[:-1])),  # a wider row takes several copies
+            narrow(swizzle // itemsize, *reversed(box[:-1])),  # a wider row takes several copies
             narrow(*[1] * len(shape)),
             int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+            int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B")),
             int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
             int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )

@@ -15,7 +15,18 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ninjaless.runtime import cache, internals
-from ninjaless.runtime.arguments import Constant, Integer, Launch, Leaf, Place, Pointer, TensorMap, leaves, map_leaves
+from ninjaless.runtime.arguments import (
+    Constant,
+    Integer,
+    Launch,
+    Leaf,
+    Place,
+    Pointer,
+    TensorMap,
+    leaves,
+    map_leaves,
+    swizzle_bytes,
+)
 from ninjaless.runtime.nvidia.cubin import Cubin
 
 _TYPE_NAMES = {
@@ -23,6 +34,7 @@ _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float8_e4m3fn: "fp8e4nv",
+    torch.int8: "i8",
     torch.uint8: "u8",
     torch.int32: "i32",
     torch.int64: "i64",
@@ -132,7 +144,7 @@ def _type_name(leaf: Leaf) -> str:
         case TensorMap(_, dtype, _, _, box):
             from triton.experimental.gluon.language import NVMMASharedLayout
 
-            layout = NVMMASharedLayout(128, 8 * dtype.itemsize, rank=len(box))
+            layout = NVMMASharedLayout(swizzle_bytes(dtype, box), 8 * dtype.itemsize, rank=len(box))
             return f"tensordesc<{_TYPE_NAMES[dtype]}{list(box)},{layout!r}>"
         case Integer(wide=True):
             return "i64"

@@ -115,7 +115,9 @@ def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
 
 def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
     settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages, config.registers
-    return Walk._make((*constants(*plan.functions), plan.arguments, plan.dropout, *constants(*settings)))
+    return Walk._make(
+        (*constants(*plan.functions), plan.arguments, plan.dropout, *constants(*settings, config.is_aligned))
+    )
 
 
 class Addressing:
@@ -154,7 +156,7 @@ class Addressing:
         return Rows(operand.pointer(alignment), batch, padded, head, channel, *constants(width, padded_width(width)))
 
 
-def _scale(scoring: Scoring, has_bias: bool) -> Scale:
+def scale_argument(scoring: Scoring, has_bias: bool) -> Scale:
     scale, softcap = scoring.scale, scoring.softcap
     if softcap:
         return Scale(Constant(True), scale / softcap, softcap * _LOG2_E, scale)
@@ -176,7 +178,7 @@ class Arguments:
         self.address = Addressing(buffers)
         self.bias = self.address.bias(buffers.bias)
         self.heads_per_key = divisor(buffers.query.shape[-2] // buffers.key.shape[-2])
-        self.scale = _scale(scoring, buffers.bias is not None)
+        self.scale = scale_argument(scoring, buffers.bias is not None)
 
     def _source(
         self, operand: Operand, box: Extents, length: int | None = None, is_short: bool = False

@@ -11,7 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ninjaless.attention.kernels.arguments import RAGGED_LENGTH, Mapped, Rows, Walk
 from ninjaless.attention.kernels.rows import Box, distance, store_channels
 
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.9
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.9
+synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # of the warps in one role; renamed after 3.6
 _RAGGED_LENGTH = gl.constexpr(RAGGED_LENGTH)
 
 Shared: TypeAlias = gl.shared_memory_descriptor
@@ -78,7 +79,7 @@ def coordinates(source: Mapped, batch: gl.tensor, head: gl.tensor, box: Box) -> 
 @gluon.jit
 def _copy_whole(tile: Shared, filled: Shared, source: Mapped, corner: gl.tuple) -> None:
     mbarrier.expect(filled, source.descriptor.block_type.nbytes)
-    _tma_load(source.descriptor, corner, filled, tile)
+    tma_load(source.descriptor, corner, filled, tile)
 
 
 @gluon.jit
@@ -92,7 +93,7 @@ def _copy_quarters(tile: Shared, filled: Shared, source: Mapped, corner: gl.tupl
     for panel in gl.static_range(panels):
         for quarter in gl.static_range(count):
             place = batch, t, y, x + rows * quarter, channel + 64 * panel
-            _tma_load(source.quarter, place, filled, pieces.index(4 * panel + quarter))
+            tma_load(source.quarter, place, filled, pieces.index(4 * panel + quarter))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import Table, Triple, Walk
 from ninjaless.attention.kernels.division import divide
-from ninjaless.attention.kernels.rows import Box, line
+from ninjaless.attention.kernels.rows import Box, line, masked
 from ninjaless.attention.kernels.tables import bounded_entry, entry
 from ninjaless.runtime.arguments import Divisor
 
@@ -147,6 +147,11 @@ def _share(walk: Walk, low: tl.tensor, high: tl.tensor, split: tl.tensor) -> Int
 
 
 @triton.jit
+def _first_position(walk: Walk, seen: Interval) -> tl.tensor:
+    return seen.low & -walk.block_n if walk.is_aligned else seen.low
+
+
+@triton.jit
 def locate_band(walk: Walk, program: tl.tensor) -> Block:
     program, split = divide(program, walk.pattern.splits)
     program, inner_head = divide(program, walk.pattern.inner_heads)
@@ -176,7 +181,7 @@ def locate_band(walk: Walk, program: tl.tensor) -> Block:
     high = tl.minimum(_token_of(walk, own, first_row + (block_rows - 1)) + reach.high, theirs.high)
     has_work = (place == sequence) & (first_row < (own.high - own.low) * walk.pattern.packed_heads.value) & (low < high)
     seen = _share(walk, low, high, split)
-    steps = tl.where(has_work, (seen.high - seen.low + (walk.block_n - 1)) // walk.block_n, 0)
+    steps = tl.where(has_work, (seen.high - _first_position(walk, seen) + (walk.block_n - 1)) // walk.block_n, 0)
     head = outer_head * walk.pattern.inner_heads.value + inner_head
     return Block(batch, head, steps, sequence, split, first_row, diagonal, reach, own, seen)
 
@@ -207,7 +212,7 @@ def band_bounds(walk: Walk, block: Block, warpgroup: tl.constexpr, rows: tl.tens
     return Bounds(
         low,
         width,
-        last + block.reach.low,
+        tl.maximum(last + block.reach.low, block.seen.low) if walk.is_aligned else last + block.reach.low,
         tl.minimum(first + block.reach.high, block.seen.high),
         first + block.reach.low,
         tl.where(has_rows, last + block.reach.high, 0),
@@ -218,7 +223,7 @@ def band_bounds(walk: Walk, block: Block, warpgroup: tl.constexpr, rows: tl.tens
 
 @triton.jit
 def first_in_band(walk: Walk, block: Block) -> Cursor:
-    return Cursor(block.seen.low, block.seen.low * 0)
+    return Cursor(_first_position(walk, block.seen), block.seen.low * 0)
 
 
 @triton.jit
@@ -264,7 +269,7 @@ def mask_band(walk: Walk, bounds: Bounds, cursor: Cursor, columns: tl.tensor, sc
         # On tensor cores only bits 1 and 2 of a column depend on the thread. Apart, the rest take no registers.
         slot = (cursor.position - bounds.low)[:, None] + (columns & 6)[None, :] + (columns & -7)[None, :]
         is_visible = slot.to(tl.uint32) < bounds.width.to(tl.uint32)[:, None]  # a negative slot wraps
-        scores = tl.where(is_visible, scores, float("-inf"))
+        scores = masked(is_visible, scores)
     return scores
 
 

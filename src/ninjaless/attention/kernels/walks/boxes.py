@@ -1,6 +1,6 @@
 """The walk of neighborhood attention: over the boxes that tile what a block's own box sees.
 
-The first box starts at the first visible token, wherever that is, so no step is spent on alignment.
+Unless the walk `is_aligned`, the first box starts at the first visible token, wherever that is.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import Table, Triple, Walk
 from ninjaless.attention.kernels.division import divide
-from ninjaless.attention.kernels.rows import Box
+from ninjaless.attention.kernels.rows import Box, masked
 from ninjaless.attention.kernels.tables import bounded_entry
 from ninjaless.attention.kernels.walks.window import partners
 from ninjaless.runtime.arguments import Divisor
@@ -111,6 +111,8 @@ def _place(walk: Walk, axis: Axis, index: tl.constexpr, batch: tl.tensor, digits
         origin, size = tl.where(origin < size, origin, size + 1), tl.maximum(size, 1)
         kernel = tl.minimum(kernel, size)
     low = _partners_of(axis, size, kernel, origin)[0]
+    if walk.is_aligned:
+        low &= -axis.visited.extent
     high = _partners_of(axis, size, kernel, origin + (axis.warpgroups * axis.own.extent - 1))[1]
     steps = 1 if axis.single else (high - low + (axis.visited.extent - 1)) // axis.visited.extent
     if is_ragged:
@@ -266,16 +268,16 @@ def visible(walk: Walk, bounds: Triple, cursor: Triple, columns: tl.tensor) -> t
 def mask_box(walk: Walk, bounds: Triple, cursor: Triple, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
     if walk.pattern.ever_whole:
         if _is_partial(walk, bounds, cursor):
-            scores = tl.where(visible(walk, bounds, cursor, columns), scores, float("-inf"))
+            scores = masked(visible(walk, bounds, cursor, columns), scores)
     elif walk.pattern.axes.x.single:
         # This term is the same at every step, so it becomes the product's starting value and costs nothing.
         scores += tl.where(_sees(walk.pattern.axes.x, bounds.x, cursor.x, columns), 0.0, float("-inf"))
         seen = _sees(walk.pattern.axes.t, bounds.t, cursor.t, columns) & _sees(
             walk.pattern.axes.y, bounds.y, cursor.y, columns
         )
-        scores = tl.where(seen, scores, float("-inf"))
+        scores = masked(seen, scores)
     else:
-        scores = tl.where(visible(walk, bounds, cursor, columns), scores, float("-inf"))
+        scores = masked(visible(walk, bounds, cursor, columns), scores)
     return scores
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import Table, Triple, Walk
 from ninjaless.attention.kernels.division import divide
-from ninjaless.attention.kernels.rows import Box, line, mask_past_edge
+from ninjaless.attention.kernels.rows import Box, line, mask_past_edge, masked
 from ninjaless.attention.kernels.tables import bounded_entry
 from ninjaless.attention.kernels.walks.window import partners
 from ninjaless.runtime.arguments import Divisor
@@ -62,6 +62,7 @@ class Cursor(NamedTuple):
     t: tl.tensor
     y: tl.tensor
     position: tl.tensor
+    first: tl.tensor  # of the run; an aligned walk enters it earlier
     end: tl.tensor
 
 
@@ -118,6 +119,18 @@ def _boxes_in_window(walk: Walk, place: Place) -> tl.tensor:
 
 
 @triton.jit
+def _aligned_boxes(walk: Walk, place: Place) -> tl.tensor:
+    """How many cover a run now depends on where it starts, so each is counted."""
+    last = _enter(walk, place, place.t_high, place.y_low)
+    boxes = _boxes_in(walk, last.end - last.position)
+    for t in range(place.t_low, place.t_high):
+        for y in range(place.y_low, place.y_high):
+            run = _enter(walk, place, t, y)
+            boxes += _boxes_in(walk, run.end - run.position)
+    return boxes
+
+
+@triton.jit
 def locate_run(walk: Walk, program: tl.tensor) -> Block:
     """Blocks of text come first: they see every key, and would finish long after the rest if they started late."""
     is_text = program < walk.pattern.text_programs
@@ -158,7 +171,10 @@ def locate_run(walk: Walk, program: tl.tensor) -> Block:
         tl.where(is_text, 0, video),
         visited_end,
     )
-    steps = tl.where(is_text, 0, _boxes_in_window(walk, place)) + _boxes_in(walk, visited_end - place.last_run)
+    if walk.is_aligned:
+        steps = _aligned_boxes(walk, place)
+    else:
+        steps = tl.where(is_text, 0, _boxes_in_window(walk, place)) + _boxes_in(walk, visited_end - place.last_run)
     return Block(batch, head, tl.where(place.first < place.end, steps, 0), place)
 
 
@@ -170,8 +186,9 @@ def own_run(walk: Walk, block: Block, warpgroup: tl.constexpr, rows: tl.tensor) 
 @triton.jit
 def _enter(walk: Walk, place: Place, t: tl.tensor, y: tl.tensor) -> Cursor:
     in_window = t < place.t_high
-    position = tl.where(in_window, _tile_start(walk, t, y, place.x_low), place.last_run)
-    return Cursor(t, y, position, tl.where(in_window, _tile_start(walk, t, y, place.x_high), place.last_run_end))
+    first = tl.where(in_window, _tile_start(walk, t, y, place.x_low), place.last_run)
+    end = tl.where(in_window, _tile_start(walk, t, y, place.x_high), place.last_run_end)
+    return Cursor(t, y, first & -walk.block_n if walk.is_aligned else first, first, end)
 
 
 @triton.jit
@@ -189,6 +206,7 @@ def next_run(walk: Walk, block: Block, cursor: Cursor) -> Cursor:
         tl.where(stays, cursor.t, following.t),
         tl.where(stays, cursor.y, following.y),
         tl.where(stays, cursor.position + walk.block_n, following.position),
+        tl.where(stays, cursor.first, following.first),
         tl.where(stays, cursor.end, following.end),
     )
 
@@ -211,8 +229,12 @@ def run_is_seen(walk: Walk, bounds: tl.tensor, cursor: Cursor) -> bool:
 
 @triton.jit
 def mask_run(walk: Walk, bounds: tl.tensor, cursor: Cursor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
-    """Only a run's last box can stick out, so the others cost one branch."""
-    if cursor.position + walk.block_n > cursor.end:
+    """Only the boxes at a run's ends can stick out, so the others cost one branch."""
+    if walk.is_aligned:
+        if (cursor.position < cursor.first) | (cursor.position + walk.block_n > cursor.end):
+            places = (cursor.position - cursor.first + columns).to(tl.uint32)  # a negative one wraps
+            scores = masked((places < (cursor.end - cursor.first).to(tl.uint32))[None, :], scores)
+    elif cursor.position + walk.block_n > cursor.end:
         scores = mask_past_edge(line(cursor.position, cursor.end, columns), scores)
     return scores
 

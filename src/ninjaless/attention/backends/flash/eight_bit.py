@@ -1,0 +1,183 @@
+"""The 8-bit backends: which calls they take, which of those repay the rounding, and their plans."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+
+from ninjaless.attention.backends import Backend, Fill, Problem, Scoring
+from ninjaless.attention.backends.flash import plans, rounding
+from ninjaless.attention.backends.flash.plans import Addressing, Choices, Job
+from ninjaless.attention.buffers import Buffers
+from ninjaless.attention.kernels.arguments import NO_TABLE, WIDEST_ROUNDED, AdditionalKeys, Copies
+from ninjaless.attention.patterns import Config, Pattern, RoundablePattern
+from ninjaless.runtime import device, internals, paths
+from ninjaless.runtime.arguments import Constant, Launch
+from ninjaless.runtime.device import Gpu
+from ninjaless.runtime.plans import Planned, divisor
+
+# Where 64 queries share a walk, two blocks of one warpgroup share an SM. A step is always 128 keys.
+_HOPPER: Choices = {
+    Config(64, 128, 4, 4, warpgroups=3, registers=128, is_aligned=True): 1,
+    Config(64, 128, 4, 4, warpgroups=2, registers=168, is_aligned=True): 1.2,
+    Config(64, 128, 4, 3, warpgroups=1, registers=128, is_aligned=True): 1.25,
+    Config(64, 64, 4, 6, warpgroups=1, registers=128, is_aligned=True): 1.3,
+}
+_PORTABLE: Choices = {Config(128, 64, 8, 3, is_aligned=True): 1, Config(64, 64, 4, 2, is_aligned=True): 1.15}
+
+
+class Costs(NamedTuple):
+    """In units of the exact kernel's time for one score."""
+
+    score: float
+    key: float  # rounding it, and its value
+    call: float  # three more launches
+
+
+# Only Hopper's are measured. The others follow from the cards' published rates for products and for memory.
+_HOPPER_COSTS = Costs(0.65, 600, 5e7)
+_PORTABLE_COSTS = {
+    80: Costs(0.85, 400, 2e7),
+    **dict.fromkeys((86, 87), Costs(0.5, 250, 1e7)),
+    **dict.fromkeys((89, 120, 121), Costs(0.5, 450, 2e7)),
+}
+
+
+class EightBit(ABC):
+    path: str
+    choices: Choices
+
+    @abstractmethod
+    def costs(self, gpu: Gpu) -> Costs | None:
+        """None if it is never the faster on this card."""
+
+    @abstractmethod
+    def launch(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch: ...
+
+    def config(self, pattern: Pattern) -> Config:
+        return plans.cheapest(self.choices, pattern, Job.FORWARD)
+
+    def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
+        if obstacle := plans.shared_obstacle(sample) or problem.pattern.obstacle(self.path):
+            return obstacle
+        if max(sample.key.shape[-1], sample.value.shape[-1]) > WIDEST_ROUNDED:
+            return f"the 8-bit kernels take a head dim of at most {WIDEST_ROUNDED}"
+        if sample.bias is not None or problem.scoring.softcap or problem.scoring.dropout:
+            return "the 8-bit kernels take no bias, softcap or dropout"
+        if paths.override == self.path:
+            return None
+        return self._why_slower(problem.pattern, sample)
+
+    def _why_slower(self, pattern: Pattern, sample: Buffers) -> str | None:
+        gpu = device.gpu_of(sample.query.device)
+        if (costs := self.costs(gpu)) is None:
+            return f"8 bits would be no faster with the portable kernel on sm_{gpu.arch}"
+        if min(sample.key.shape[-1], sample.value.shape[-1]) <= 32:
+            return "8 bits would be slower: the head dim is 32 or less"
+        config, pairs = self.config(pattern), pattern.pairs(sample)
+        exact = pattern.scores_per_token(config._replace(is_aligned=False), False)
+        waste = pattern.scores_per_token(config, False) / max(exact, 1)
+        if costs.score * waste >= 1:
+            return "8 bits would be slower: these windows fit badly into aligned boxes"
+        if pairs * (1 - costs.score * waste) <= costs.key * math.prod(sample.key.shape[:-1]) + costs.call:
+            return "8 bits would be slower: too few queries see each key to repay its rounding"
+        return None
+
+    def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
+        pattern = cast(RoundablePattern, problem.pattern)
+        planned, round_keys = rounding.prepare(problem, sample, pattern.visited_box(self.config(pattern)))
+        attend = _attend.prepare(planned, self, pattern, problem.scoring)
+
+        def fill(buffers: Buffers) -> None:
+            pattern.clear(buffers)
+            attend(round_keys(buffers))
+
+        return fill
+
+    def _arguments(
+        self, buffers: Buffers, pattern: Pattern, scoring: Scoring, copies: Copies
+    ) -> tuple[int, tuple[object, ...]]:
+        """The programs, and what both kernels take."""
+        config, address, heads = self.config(pattern), Addressing(buffers), buffers.key.shape[-2]
+        plan = pattern.walk(config, buffers, False)
+        grids = rounding.grids(buffers, pattern.key_count, plan.visited_box)
+        additional = AdditionalKeys(None, None, None, NO_TABLE, Constant(False))
+        if buffers.additional_keys is not None:
+            additional = AdditionalKeys(None, None, grids[1].lengths[2], plan.additional_lengths, Constant(True))
+        return plan.programs, (
+            plans.walk_argument(plan, config, False),
+            rounding.rows(address, buffers.query),
+            grids[0].slots(sum(grid.size for grid in grids), heads),
+            copies,
+            additional,
+            divisor(buffers.query.shape[-2] // heads),
+            plans.scale_argument(scoring, has_bias=False),
+            rounding.rows(address, buffers.out),
+            address.scalars(buffers.lse),
+        )
+
+
+class Hopper(EightBit):
+    path, choices = "hopper-8bit", _HOPPER
+
+    def costs(self, gpu: Gpu) -> Costs:
+        return _HOPPER_COSTS
+
+    def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
+        return _gluon_obstacle(sample.query.device) or super().obstacle(problem, sample)
+
+    def launch(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch:
+        from ninjaless.attention.kernels.hopper.eight_bit import attend_8bit
+
+        keys, values, config = buffers.key_codes, buffers.value_codes, self.config(pattern)
+        key_width, value_width = (rounding.width_in_kernels(each.shape[-1]) for each in (buffers.key, buffers.value))
+        copies = rounding.copies(buffers)._replace(
+            key_codes=keys.tensor_map(keys.shape, keys.strides, (1, config.block_n, key_width)),
+            value_codes=values.tensor_map(values.shape, values.strides, (1, value_width, config.block_n)),
+        )
+        options = {"num_warps": config.warps, "maxnreg": config.registers}
+        return Launch(attend_8bit, *self._arguments(buffers, pattern, scoring, copies), options)
+
+
+class Portable(EightBit):
+    path, choices = "triton-8bit", _PORTABLE
+
+    def costs(self, gpu: Gpu) -> Costs | None:
+        return _PORTABLE_COSTS.get(gpu.arch)
+
+    def launch(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch:
+        from ninjaless.attention.kernels.portable.eight_bit import attend_8bit
+
+        programs, arguments = self._arguments(buffers, pattern, scoring, rounding.copies(buffers))
+        sums_in_16_bits = gpu.arch in (86, 87)  # GeForce cards multiply twice as fast that way
+        config = self.config(pattern)
+        options = {"num_warps": config.warps, "num_stages": config.stages}
+        return Launch(attend_8bit, programs, (*arguments, Constant(sums_in_16_bits)), options)
+
+
+@Planned
+def _attend(gpu: Gpu, buffers: Buffers, backend: EightBit, pattern: Pattern, scoring: Scoring) -> Launch:
+    return backend.launch(gpu, buffers, pattern, scoring)
+
+
+def _gluon_obstacle(where: torch.device) -> str | None:
+    return device.hopper_obstacle(where) or (
+        None if internals.gluon_source() else "this Triton's Gluon has changed; update ninjaless"
+    )
+
+
+HOPPER, PORTABLE = Hopper(), Portable()
+
+
+def before(exact: Sequence[Backend], problem: Problem, sample: Buffers) -> list[Backend]:
+    """This card's 8-bit backend, and then the exact one that would take the call. A forced one goes first.
+
+    With none between them, `which_path` tells why the first was passed over.
+    """
+    forced = {each.path: each for each in (HOPPER, PORTABLE, *exact)}.get(paths.override or "")
+    taker = next(each for each in exact if not each.obstacle(problem, sample))
+    return [forced or (PORTABLE if _gluon_obstacle(sample.query.device) else HOPPER), taker]

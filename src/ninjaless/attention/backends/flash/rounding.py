@@ -1,0 +1,163 @@
+"""Making the 8-bit copies of keys and values. `kernels/eight_bit.py` has their formats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from ninjaless.attention.backends import Problem
+from ninjaless.attention.backends.flash.plans import ABSENT, Addressing, padded_width
+from ninjaless.attention.buffers import Buffer, Buffers
+from ninjaless.attention.kernels.arguments import WIDEST_ROUNDED, Copies, Rows, Slots, Triple
+from ninjaless.attention.patterns import Extents, RoundablePattern
+from ninjaless.runtime.arguments import Constant, Launch
+from ninjaless.runtime.device import Gpu, gpu_of
+from ninjaless.runtime.plans import VECTOR_BYTES, Operand, Planned, ceil_div, constants, divisor
+
+_OLDEST_FLOAT8 = 89
+_NARROWEST = 64  # head dim in registers and shared memory
+_SURVEYS_PER_SM = 8
+_FEWEST_SURVEYED = 4  # slots for each program, so that the survey stays small beside the copies
+
+
+class Grid(NamedTuple):
+    """The boxes that cover a head's keys, or its additional keys."""
+
+    lengths: Extents
+    box: Extents
+    first: int  # slot
+
+    @property
+    def boxes(self) -> list[int]:
+        return list(map(ceil_div, self.lengths, self.box))
+
+    @property
+    def size(self) -> int:
+        """In slots."""
+        return math.prod(self.boxes)
+
+    def slots(self, per_head: int, heads: int) -> Slots:
+        _, down, across = map(divisor, self.boxes)
+        return Slots(across, down, self.size, self.first, per_head, divisor(heads), *constants(*self.box))
+
+
+def grids(buffers: Buffers, key_count: int | None, box: Extents) -> list[Grid]:
+    t, y, x = (1, 1, *buffers.key.shape[1:-2])[-3:]
+    found = [Grid((t, y, key_count or x), box, 0)]
+    if buffers.additional_keys is not None:
+        found.append(Grid((1, 1, buffers.additional_keys.shape[1]), (1, 1, math.prod(box)), found[0].size))
+    return found
+
+
+def rows(address: Addressing, operand: Operand) -> Rows:
+    return address.rows(operand)._replace(padded_width=Constant(width_in_kernels(operand.shape[-1])))
+
+
+def width_in_kernels(width: int) -> int:
+    return max(padded_width(width), _NARROWEST)
+
+
+def copies(tensors: Buffers | _Tensors) -> Copies:
+    keys, values = tensors.key_codes, tensors.value_codes
+    pointers = [each.aligned_pointer() for each in (keys, values, tensors.key_scales, tensors.channels)]
+    return Copies._make((*pointers, *constants(keys.shape[-1], values.shape[-2])))
+
+
+class _Tensors(NamedTuple):
+    key: Buffer
+    value: Buffer
+    is_real: Buffer
+    survey: Buffer
+    key_codes: Buffer
+    value_codes: Buffer
+    key_scales: Buffer
+    channels: Buffer
+
+
+def _sources(tensors: _Tensors, grid: Grid) -> tuple[object, ...]:
+    address, (batch, *_, heads, _) = Addressing(tensors), tensors.key.shape
+    slots = grid.slots(tensors.key_scales.shape[0] // (batch * heads), heads)
+    is_real = address.scalars(tensors.is_real) if tensors.is_real else ABSENT
+    return slots, Triple(*grid.lengths), rows(address, tensors.key), rows(address, tensors.value), is_real
+
+
+@Planned
+def _survey(gpu: Gpu, tensors: _Tensors, grid: Grid, splits: int, first_split: int) -> Launch:
+    from ninjaless.attention.kernels.portable.rounding import Splits, survey_channels
+
+    owners, in_all, *_ = tensors.survey.shape
+    arguments = Splits(divisor(splits), first_split, in_all), tensors.survey.aligned_pointer()
+    return Launch(survey_channels, owners * splits, (*_sources(tensors, grid), *arguments), {"num_warps": 8})
+
+
+@Planned
+def _choose_units(gpu: Gpu, tensors: _Tensors) -> Launch:
+    from ninjaless.attention.kernels.portable.rounding import choose_units
+
+    (owners, splits, *_), widths = tensors.survey.shape, [width_in_kernels(each.shape[-1]) for each in tensors[:2]]
+    arguments = tensors.survey.aligned_pointer(), splits, tensors.channels.aligned_pointer(), *constants(*widths)
+    return Launch(choose_units, owners, arguments, {"num_warps": 4})
+
+
+@Planned
+def _round(gpu: Gpu, tensors: _Tensors, grid: Grid) -> Launch:
+    from ninjaless.attention.kernels.portable.rounding import round_keys
+
+    arguments = *_sources(tensors, grid), divisor(grid.size), copies(tensors)
+    return Launch(round_keys, tensors.survey.shape[0] * grid.size, arguments, {"num_warps": math.prod(grid.box) // 16})
+
+
+def prepare(problem: Problem, sample: Buffers, box: Extents) -> tuple[Buffers, Callable[[Buffers], Buffers]]:
+    """The sample with room for copies in boxes of this shape, and what adds them to a call's buffers."""
+    from ninjaless.attention.kernels.portable.rounding import FINDINGS
+
+    pattern, gpu = cast(RoundablePattern, problem.pattern), gpu_of(sample.key.device)
+    each_grid, owners = grids(sample, pattern.key_count, box), sample.key.shape[0] * sample.key.shape[-2]
+    slots, size = owners * sum(grid.size for grid in each_grid), math.prod(box)
+    wanted = ceil_div(_SURVEYS_PER_SM * gpu.sm_count, owners)
+    splits = [min(wanted, ceil_div(grid.size, _FEWEST_SURVEYED)) for grid in each_grid]
+    layouts = (
+        ((owners, sum(splits), FINDINGS.value, WIDEST_ROUNDED), torch.float32),
+        ((slots, size, ceil_div(sample.key.shape[-1], VECTOR_BYTES) * VECTOR_BYTES), torch.int8),
+        ((slots, sample.value.shape[-1], size), torch.float8_e4m3fn if gpu.arch >= _OLDEST_FLOAT8 else torch.float16),
+        ((slots,), torch.float32),
+        ((owners, 3, WIDEST_ROUNDED), torch.float32),
+    )
+
+    def with_room(buffers: Buffers, posed: Buffers, device: torch.device | str) -> list[_Tensors]:
+        """For each grid."""
+        room = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts]
+        sources = (buffers.key, buffers.value), (buffers.additional_keys, buffers.additional_values)
+        masks = pattern.real_keys(posed) if posed.pattern_tensors else (None, None)
+        return [
+            _Tensors(*pair, _as_bytes(mask), *room) for pair, mask, _ in zip(sources, masks, each_grid, strict=False)
+        ]
+
+    def with_copies(buffers: Buffers, made: _Tensors) -> Buffers:
+        return buffers._replace(
+            key_codes=made.key_codes, value_codes=made.value_codes, key_scales=made.key_scales, channels=made.channels
+        )
+
+    planned = with_room(sample, sample, "meta")
+    surveys = list(map(_survey.prepare, planned, each_grid, splits, (0, splits[0])))
+    choose_units, roundings = _choose_units.prepare(planned[0]), list(map(_round.prepare, planned, each_grid))
+
+    def round_keys(buffers: Buffers) -> Buffers:
+        parts = with_room(buffers, problem.heads_last(buffers), buffers.key.device)
+        for survey, part in zip(surveys, parts, strict=True):
+            survey(part)
+        choose_units(parts[0])
+        for rounding, part in zip(roundings, parts, strict=True):
+            rounding(part)
+        return with_copies(buffers, parts[0])
+
+    return with_copies(sample, planned[0]), round_keys
+
+
+def _as_bytes(mask: Tensor | None) -> Tensor | None:
+    """With an axis for the heads."""
+    return None if mask is None else mask.contiguous().view(torch.uint8)[..., None]
