@@ -29,7 +29,7 @@ from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.runtime.device import KNOWN_GPUS, OLDEST_GLUON, triton_release
 from ninjaless.runtime.nvidia.binding import Packed
 from ninjaless.runtime.nvidia.cubin import Cubin
-from tests.compiling import assert_fit_for, each_arch, loadable_cubin, planned_launches, training_launches
+from tests.compiling import ARCHS, assert_fit_for, each_arch, loadable_cubin, planned_launches, training_launches
 
 needs_gluon = pytest.mark.skipif(triton_release() < OLDEST_GLUON, reason="Gluon needs Triton 3.6")
 counts_lookups = pytest.mark.skipif(triton_release() < (3, 6), reason="older ones get no stages for lookups")
@@ -50,9 +50,9 @@ def neighborhood(axes, dtype, dim, value_dim=None, bias=False, additional=False,
     if additional:
         shapes |= {"additional_keys": (batch, 77, 2, dim), "additional_values": (batch, 77, 2, value_dim or dim)}
 
-    def attend(*tensors):
+    def attend(*tensors, **options):
         window = {"kernel_size": kernel, "stride": stride, "dilation": dilation, "is_causal": causal}
-        return neighborhood_attention(**dict(zip(shapes, tensors, strict=True)), **window, return_lse=True)
+        return neighborhood_attention(**dict(zip(shapes, tensors, strict=True)), **window, **options, return_lse=True)
 
     return attend, *(torch.empty(shape, dtype=dtype) for shape in shapes.values())
 
@@ -144,6 +144,29 @@ def test_hopper_kernels(case):
         is_gluon = ".hopper." in launch.kernel.fn.__module__
         ptx = assert_fit_for(90, launch, launch.kernel.__name__ not in ("find_extremes", "start_query_sums"))
         assert ("wgmma" in ptx and "cp.async.bulk.tensor.5d" in ptx) == is_gluon
+
+
+EIGHT_BIT = {
+    "tiles": PORTABLE["tiles"],
+    "blocks": listed,
+    "video": lambda: neighborhood(VIDEO, torch.float16, 72, 64, additional=True),
+}
+
+
+@pytest.mark.parametrize("arch", sorted({*ARCHS, 86}))
+@pytest.mark.parametrize("case", EIGHT_BIT)
+def test_8_bit_kernels(case, arch):
+    is_gluon, (attend, *tensors) = arch == 90 and triton_release() >= OLDEST_GLUON, EIGHT_BIT[case]()
+    attend = functools.partial(attend, precision="8bit")
+    *rounding, last = planned_launches(arch, attend, *tensors, path="hopper-8bit" if is_gluon else "triton-8bit")
+    for launch in rounding:
+        assert_fit_for(arch, launch, tensor_cores=False)
+    ptx = assert_fit_for(arch, last)
+    assert ("cp.async.bulk.tensor" if is_gluon else "cp.async.cg.shared.global") in ptx
+    if arch != 100:  # whose instructions do not name their types
+        values = {80: "f32.f16.f16", 86: "f16.f16.f16"}.get(arch, "f32.e4m3.e4m3")
+        assert re.search(r"mma.*\.s32\.s8\.s8", ptx)
+        assert re.search(rf"mma.*\.{values}", ptx)
 
 
 @each_arch

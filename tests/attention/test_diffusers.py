@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import ninjaless
 from ninjaless.attention.diffusers import (
     disable_sparse_attention,
     enable_neighborhood_attention,
@@ -407,6 +408,30 @@ def test_every_layout_reaches_the_hopper_kernel(name, kind):
     (enable_sliding_tile_attention if kind is Tiles else enable_neighborhood_attention)(model, 99)
     modules = [each.kernel.fn.__module__ for each in planned_launches(90, run, model, given)]
     assert sum("hopper" in each for each in modules) == LAYERS
+
+
+@each_model
+@each_pattern
+def test_the_sparse_layers_take_8_bits_and_refuse_gradients(name, pattern):
+    model, given = transformer(name, 64).half(), inputs(name, grid_of(name), dtype=torch.float16)
+    enable(model, pattern, precision="8bit")
+    kernels = [each.kernel.__name__ for each in planned_launches(89, run, model, given, path="triton-8bit")]
+    assert kernels.count("attend_8bit") == LAYERS
+    with pytest.raises(ValueError, match="precision='8bit' has none"):
+        model(**given)
+    with pytest.raises(ValueError, match="precision is 8; give"):
+        enable(model, pattern, precision=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("pattern", [Tiles((1, 1, 3), (4, 16, 8)), Neighborhoods((3, 13, 15))], ids=["tiles", "near"])
+def test_8_bits_stay_close_to_exact(pattern):
+    model = transformer("hunyuan", 64).to("cuda", torch.float16)
+    given = inputs("hunyuan", (5, 20, 36), "cuda", torch.float16)
+    exact = run(enable(model, pattern), given).double()
+    with ninjaless.force_path("hopper-8bit"):
+        assert 0 < overall_error(run(enable(model, pattern, precision="8bit"), given), exact) < 0.03
 
 
 def test_an_unknown_model_is_refused_by_name():

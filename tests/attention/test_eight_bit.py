@@ -202,7 +202,7 @@ def route(arch, function, shape, *arguments, **options):
             "hopper-8bit",
             "fastest",
         ),
-        (90, (dense_attention, (64, 256, 24, 128)), {}, "hopper", "8 bits would be slower: too few queries"),
+        (90, (dense_attention, (64, 256, 24, 128)), {}, "hopper", "8 bits would be slower: there are too few scores"),
         (89, (neighborhood_attention, (8, 128, 128, 4, 64), 7), {}, "cuda|triton", "8 bits would be slower"),
         (100, (dense_attention, (1, 32768, 24, 128)), {}, "triton", "8 bits would be no faster"),
         (89, (dense_attention, (1, 32768, 24, 256)), {}, "triton", "head dim of at most 128"),

@@ -8,7 +8,17 @@ import ninjaless.compat
 from ninjaless.compat import installation
 from ninjaless.compat.torchsparse import convolution, settings
 
-SERVED = ("natten", "kernels", "st_attn", "fastvideo_kernel", "vsa", "slangtorch", "torchsparse", "flash_attn")
+SERVED = (
+    "natten",
+    "kernels",
+    "st_attn",
+    "fastvideo_kernel",
+    "vsa",
+    "slangtorch",
+    "torchsparse",
+    "flash_attn",
+    "sageattention",
+)
 
 
 @pytest.fixture

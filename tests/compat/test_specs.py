@@ -37,7 +37,10 @@ def test_a_spec_resolves_as_pip_would(spec, served):
         ),
         ("natten==0.16.0", r"(?s)matches no release.*0\.17\.4"),
         ("flash-attn==2.5.8", r"(?s)matches no release.*==2\.6\.3.*four values.*==2\.8\.3"),
-        ("flash-attn-3", r"names no package.*use one of: natten, flash-attn, st_attn, fastvideo-kernel, \D+$"),
+        (
+            "flash-attn-3",
+            r"names no package.*use one of: natten, flash-attn, sageattention, st_attn, fastvideo-kernel, \D+$",
+        ),
         ("natten=0.17.4", "is no requirement"),
         ("git+https://github.com/SHI-Labs/NATTEN", "always builds: remove that line"),
         ("natten @ https://example.com/natten.whl", "always builds"),

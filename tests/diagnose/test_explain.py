@@ -141,11 +141,15 @@ def test_the_fix_fits_the_system_and_versions():
         (f"Downloading other-1.0.tar.gz\nDownloading flash_attn-2.8.3.tar.gz\n{EARLY}", "flash-attn==2.8.3"),
         (f"Downloading flash_attn-2.8.3.tar.gz\nDownloading other-1.0.tar.gz\n{EARLY}", None),
         ("Failed building wheel for flash_attn_3", None),
+        ("Failed building wheel for sageattention", "sageattention"),
+        ("building 'sageattention._qattn_sm89' extension", "sageattention"),
+        ('File "/lib/sageattention/quant_per_block.py", line 63, in per_block_int8', "sageattention"),
+        ("Failed building wheel for sageattn3", None),
         ("Failed building wheel for flash-attn-4", None),
         ("Requirement already satisfied: flash-attn==2.8.3\nFailed building wheel for other", None),
     ],
 )
-def test_a_failed_build_of_flash_attn_gets_a_spec_that_is_served(log, spec):
+def test_a_failed_build_of_dense_attention_gets_a_spec_that_is_served(log, spec):
     (finding,) = explain_text(f"{log}\nOSError: CUDA_HOME environment variable is not set.").findings
     assert re.findall(r"ninjaless provide (.*)", finding.fix) == [spec] * bool(spec)
 

@@ -8,7 +8,7 @@ import ninjaless
 from ninjaless import sparse
 from ninjaless.attention import dense
 from ninjaless.runtime.device import gpu_of, hopper_obstacle
-from tests.attention import blocks, sequences
+from tests.attention import blocks, rounded, sequences
 from tests.attention import problems as attention
 from tests.quant import problems as quant
 from tests.sparse import problems as voxels
@@ -43,7 +43,13 @@ def _attention(has_hopper):
         for module in (sequences, blocks):
             module.run_with_wild_numbers(lambda *shape: torch.randn(shape, device="cuda").half(), "cuda")
 
+    def in_8_bits(path):
+        for problem in (neighborhood(tensors((19, 21), 72, **additional(72)), window((9, 13))), sliding_tiles(128)):
+            rounded.assert_within_the_stated_error(*[each["out"] for each in rounded.results(problem, path)])
+        rounded.run_with_wild_numbers(lambda *shape: torch.randn(shape, device="cuda").half(), "cuda")
+
     yield "triton", wild_numbers
+    yield "triton-8bit", lambda: in_8_bits("triton-8bit")
     yield "triton", lambda: sequences.check_cache(sequences.cache_call(1, torch.float16, "cuda"))
     yield "triton", neighborhood(tensors((9, 11), 24, bias=(2, 5, 9), **additional(24)), window((3, 5), (2, 1))).check
     yield "triton", sliding_tiles(40).check
@@ -56,6 +62,7 @@ def _attention(has_hopper):
         yield "hopper", sliding_tiles(128).check
         yield "hopper", packed(128, 140, 6200).check
         yield "hopper", wild_numbers
+        yield "hopper-8bit", lambda: in_8_bits("hopper-8bit")
 
 
 def _quant(has_hopper):
@@ -88,7 +95,7 @@ KERNELS = {
     "attention": (
         "attend query_gradient key_gradients additional_gradients bias_gradient_tiles window_scores window_sums "
         "small_windows append_to_cache merge_splits find_extremes start_query_sums all_gradients finish_query_gradient "
-        "choose_blocks pool_blocks spread_rows"
+        "choose_blocks pool_blocks spread_rows survey_channels choose_units round_keys attend_8bit"
     ),
     "quant": "decode hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul",
     "sparse": (

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("family", every_kernel.FA
 
 # Triton's warp_specialize opens a kernel with a loop in which each warp reads its role from shared memory. Barriers
 # stand between that read and both writes of the roles, but racecheck reports it. No code of ours comes that early.
-READ_OF_ROLE = re.compile(r"Race reported between Read access at (attend|\w+_gradients?)\+0x[12]?\w\w\b")
+READ_OF_ROLE = re.compile(r"Race reported between Read access at (attend(?:_8bit)?|\w+_gradients?)\+0x[12]?\w\w\b")
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
@@ -29,7 +29,7 @@ def test_every_kernel_is_clean(tool, family):
     result = subprocess.run(command, env=settings, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr.split("frame #")[0]
     excused = len(READ_OF_ROLE.findall(result.stdout))
-    assert excused <= 24  # so many launches are Gluon's
+    assert excused <= 31  # so many launches are Gluon's
     assert re.search(rf"SUMMARY: {excused} ", result.stdout), result.stdout
 
 

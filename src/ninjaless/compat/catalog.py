@@ -100,6 +100,16 @@ PACKAGES = (
         newest_will_do=True,
         guests=("cute",),  # flash-attn-4
     ),
+    Package(
+        "sageattention",
+        "sageattention",
+        is_patch=False,
+        generations=(
+            _generation("1.0.5 1.0.6", "only sageattn and sageattn_varlen"),
+            _generation("2.0.1 2.1.0 2.1.1 2.2.0", "adds return_lse, and a function for each kernel", "diffusers"),
+        ),
+        newest_will_do=True,
+    ),
     Package("st_attn", "st_attn", is_patch=False, generations=(_generation("0.0.2 0.0.3 0.0.4 0.0.6 0.0.7"),)),
     FASTVIDEO_KERNEL,
     Package("vsa", "vsa", is_patch=False, generations=(_generation("0.0.1 0.0.2 0.0.3 0.0.4"),)),

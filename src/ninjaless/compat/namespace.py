@@ -48,6 +48,7 @@ def function(signature: str, target: Callable[..., Any], home: str, **fixed: Any
     """
     definition: Any = ast.parse(f"def {signature}: pass").body[0]
     keywords = [f"{name}={name}" for name in [*(argument.arg for argument in definition.args.args), *fixed]]
+    keywords += [f"**{definition.args.kwarg.arg}"] if definition.args.kwarg else []
     # A closure, because torch.compile would look globals up in the module `home`.
     source = f"""
 def make(_target, {", ".join(fixed)}):

@@ -77,6 +77,12 @@ REPLACED = {
     "optimum-quanto": ("quanto_<cuda|cpp>", "quanto/library/extensions"),
     "slangtorch": ("_slangtorch_{name}'", "slangtorch/util/compile", "slangtorch_cache"),
     "torchsparse": ("torchsparse<.|/>backend", "<wheel|install> for torchsparse"),
+    "sageattention": (  # and not sageattn3
+        "<wheel|install> for sageattention< |:>",
+        "failed to <download and |>build 'sageattention<==| >",
+        "sageattention<.|/>_qattn_sm",
+        "sageattention/<quant|attn_qk_int8>_per_block",
+    ),
     "flash-attn": (  # and not flash-attn-3 or flash-attn-4
         "<wheel|install> for flash<-|_>attn< |:>",
         "failed to <download and |>build 'flash<-|_>attn<==| >",

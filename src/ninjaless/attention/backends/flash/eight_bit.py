@@ -15,6 +15,7 @@ from ninjaless.attention.backends.flash.plans import Addressing, Choices, Job
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import NO_TABLE, WIDEST_ROUNDED, AdditionalKeys, Copies
 from ninjaless.attention.patterns import Config, Pattern, RoundablePattern
+from ninjaless.attention.patterns.band import Band
 from ninjaless.runtime import device, internals, paths
 from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu
@@ -31,19 +32,20 @@ _PORTABLE: Choices = {Config(128, 64, 8, 3, is_aligned=True): 1, Config(64, 64, 
 
 
 class Costs(NamedTuple):
-    """In units of the exact kernel's time for one score."""
+    """In units of the exact kernel's time for one score, at a head dim of 128."""
 
     score: float
+    query: float  # rounding it, which nothing overlaps
     key: float  # rounding it, and its value
     call: float  # three more launches
 
 
 # Only Hopper's are measured. The others follow from the cards' published rates for products and for memory.
-_HOPPER_COSTS = Costs(0.65, 600, 5e7)
+_HOPPER_COSTS = Costs(0.63, 300, 600, 3e7)
 _PORTABLE_COSTS = {
-    80: Costs(0.85, 400, 2e7),
-    **dict.fromkeys((86, 87), Costs(0.5, 250, 1e7)),
-    **dict.fromkeys((89, 120, 121), Costs(0.5, 450, 2e7)),
+    80: Costs(0.85, 50, 400, 2e7),
+    **dict.fromkeys((86, 87), Costs(0.5, 50, 250, 1e7)),
+    **dict.fromkeys((89, 120, 121), Costs(0.5, 50, 450, 2e7)),
 }
 
 
@@ -83,8 +85,12 @@ class EightBit(ABC):
         waste = pattern.scores_per_token(config, False) / max(exact, 1)
         if costs.score * waste >= 1:
             return "8 bits would be slower: these windows fit badly into aligned boxes"
-        if pairs * (1 - costs.score * waste) <= costs.key * math.prod(sample.key.shape[:-1]) + costs.call:
-            return "8 bits would be slower: too few queries see each key to repay its rounding"
+        if isinstance(pattern, Band) and pattern.right == 0 and pattern.volume == pattern.keys:  # a causal triangle
+            pairs -= pairs * min(pattern.queries, pattern.keys) // (2 * max(pattern.keys, 1))
+        queries, keys = (math.prod(each.shape[:-1]) for each in (sample.query, sample.key))
+        saved = pairs * (1 - costs.score * waste) * (1 if sample.key.shape[-1] > 64 else 2 / 3)
+        if saved <= costs.query * queries + costs.key * keys + costs.call:
+            return "8 bits would be slower: there are too few scores to repay the rounding"
         return None
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
@@ -148,6 +154,12 @@ class Portable(EightBit):
 
     def costs(self, gpu: Gpu) -> Costs | None:
         return _PORTABLE_COSTS.get(gpu.arch)
+
+    def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
+        if obstacle := super().obstacle(problem, sample):
+            return obstacle
+        is_contiguous = sample.query.stride(-1) == 1 < sample.query.shape[-1]  # or Triton 3.6 scrambles the codes
+        return None if is_contiguous else "the portable 8-bit kernel needs q's channels to be contiguous"
 
     def launch(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch:
         from ninjaless.attention.kernels.portable.eight_bit import attend_8bit

@@ -20,7 +20,7 @@ from ninjaless.runtime.plans import VECTOR_BYTES, Operand, Planned, ceil_div, co
 
 _OLDEST_FLOAT8 = 89
 _NARROWEST = 64  # head dim in registers and shared memory
-_SURVEYS_PER_SM = 8
+_SURVEYS_PER_SM = 4
 _FEWEST_SURVEYED = 4  # slots for each program, so that the survey stays small beside the copies
 
 
@@ -85,22 +85,26 @@ def _sources(tensors: _Tensors, grid: Grid) -> tuple[object, ...]:
     return slots, Triple(*grid.lengths), rows(address, tensors.key), rows(address, tensors.value), is_real
 
 
+def _options(grid: Grid) -> dict[str, int]:
+    return {"num_warps": math.prod(grid.box) // 16}
+
+
 @Planned
 def _survey(gpu: Gpu, tensors: _Tensors, grid: Grid, splits: int, first_split: int) -> Launch:
     from ninjaless.attention.kernels.portable.rounding import Splits, survey_channels
 
     owners, in_all, *_ = tensors.survey.shape
     arguments = Splits(divisor(splits), first_split, in_all), tensors.survey.aligned_pointer()
-    return Launch(survey_channels, owners * splits, (*_sources(tensors, grid), *arguments), {"num_warps": 8})
+    return Launch(survey_channels, owners * splits, (*_sources(tensors, grid), *arguments), _options(grid))
 
 
 @Planned
 def _choose_units(gpu: Gpu, tensors: _Tensors) -> Launch:
-    from ninjaless.attention.kernels.portable.rounding import choose_units
+    from ninjaless.attention.kernels.portable.rounding import PARTS, choose_units
 
-    (owners, splits, *_), widths = tensors.survey.shape, [width_in_kernels(each.shape[-1]) for each in tensors[:2]]
-    arguments = tensors.survey.aligned_pointer(), splits, tensors.channels.aligned_pointer(), *constants(*widths)
-    return Launch(choose_units, owners, arguments, {"num_warps": 4})
+    owners, splits, *_ = tensors.survey.shape
+    arguments = tensors.survey.aligned_pointer(), splits, tensors.channels.aligned_pointer()
+    return Launch(choose_units, owners * PARTS.value, arguments, {"num_warps": 4})
 
 
 @Planned
@@ -108,7 +112,7 @@ def _round(gpu: Gpu, tensors: _Tensors, grid: Grid) -> Launch:
     from ninjaless.attention.kernels.portable.rounding import round_keys
 
     arguments = *_sources(tensors, grid), divisor(grid.size), copies(tensors)
-    return Launch(round_keys, tensors.survey.shape[0] * grid.size, arguments, {"num_warps": math.prod(grid.box) // 16})
+    return Launch(round_keys, tensors.survey.shape[0] * grid.size, arguments, _options(grid))
 
 
 def prepare(problem: Problem, sample: Buffers, box: Extents) -> tuple[Buffers, Callable[[Buffers], Buffers]]:

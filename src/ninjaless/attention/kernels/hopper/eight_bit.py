@@ -81,10 +81,11 @@ def _fetch(tiles: Tiles, turn: gl.tensor, copies: Copies, slot: gl.tensor) -> No
     scale = gl.load(copies.key_scales + slot)
     stage = reserve(tiles.ring, turn)
     filled = tiles.ring.filled.index(stage)
-    tiles.ring.tiles.index(stage).store(gl.full([1], scale, gl.float32, gl.BlockedLayout([1], [32], [1], [0])))
-    mbarrier.expect(filled, copies.key_codes.block_type.nbytes + copies.value_codes.block_type.nbytes)
     tma_load(copies.key_codes, [slot, 0, 0], filled, tiles.key_codes.index(stage))
     tma_load(copies.value_codes, [slot, 0, 0], filled, tiles.value_codes.index(stage))
+    # The stage is not full before `expect` arrives, so the copies need not wait for the scale.
+    tiles.ring.tiles.index(stage).store(gl.full([1], scale, gl.float32, gl.BlockedLayout([1], [32], [1], [0])))
+    mbarrier.expect(filled, copies.key_codes.block_type.nbytes + copies.value_codes.block_type.nbytes)
 
 
 @gluon.jit
@@ -254,7 +255,10 @@ def _attend_rows(
     channels = gl.arange(0, out.padded_width, gl.SliceLayout(0, weighted.type.layout))
     units = gl.load(per_channel(copies.channels, owner, VALUE_UNITS, channels)) * (1 / TOP)
     result = normalize(gl.convert_layout(total, out_rows), weighted) * units[None, :]
-    queries = walk.own(walk, block, warpgroup, gl.arange(0, 64, out_rows))
+    in_vectors: gl.constexpr = gl.DotOperandLayout(0, weighted.type.layout, 8)  # the same rows, 8 channels at a time
+    result = gl.convert_layout(result.to(out.data.dtype.element_ty), in_vectors)
+    queries = walk.own(walk, block, warpgroup, gl.arange(0, 64, gl.SliceLayout(1, in_vectors)))
+    channels = gl.arange(0, out.padded_width, gl.SliceLayout(0, in_vectors))
     store_channels(out, block.batch, block.head, queries, channels, result)
 
 
@@ -278,14 +282,15 @@ def attend_8bit(
 ) -> None:
     dim: gl.constexpr = query.padded_width
     scales = gl.allocate_shared_memory(gl.float32, [walk.stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    ones = gl.full([8, walk.block_n], 1, gl.float32, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
+    # By their bits, since the ptxas of Triton 3.6 leaves half of a converted constant unset.
+    ones = gl.full([8, walk.block_n], 0x38, gl.uint8, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
     tiles = Tiles(
         Ring(scales, barriers(walk.stages, 1), barriers(walk.stages, walk.warpgroups)),
         _stages_for(copies.key_codes, walk.stages),
         _stages_for(copies.value_codes, walk.stages),
         gl.allocate_shared_memory(gl.int8, [walk.warpgroups, 64, dim], gl.NVMMASharedLayout(dim, 8)),
         gl.allocate_shared_memory(
-            gl.float8e4nv, ones.shape, gl.NVMMASharedLayout(walk.block_n, 8), ones.to(gl.float8e4nv)
+            gl.float8e4nv, ones.shape, gl.NVMMASharedLayout(walk.block_n, 8), ones.to(gl.float8e4nv, bitcast=True)
         ),
     )
     specialize(

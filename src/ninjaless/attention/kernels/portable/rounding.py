@@ -26,6 +26,7 @@ from ninjaless.runtime.arguments import Divisor
 
 # The rows of a survey: [owners, splits, FINDINGS, WIDEST]
 _COUNT, _KEY_SUMS, _KEY_SQUARES, _VALUE_SUMS, _VALUE_PEAKS, FINDINGS = map(tl.constexpr, range(6))
+PARTS = WIDEST // 16  # programs that choose a head's units
 
 
 class Splits(NamedTuple):
@@ -85,31 +86,31 @@ def survey_channels(
 
 
 @triton.jit
-def _over_splits(found: tl.tensor, splits: tl.tensor, finding: tl.constexpr, width: tl.constexpr) -> tl.tensor:
-    some, result = tl.arange(0, 32)[:, None], tl.zeros([32, width], tl.float32)
-    for first in range(0, splits, 32):
-        places = ((first + some) * FINDINGS + finding) * WIDEST + tl.arange(0, width)[None, :]
-        more = tl.load(found + places, first + some < splits, other=0.0)
-        result = tl.maximum(result, more) if finding == _VALUE_PEAKS else result + more
-    return tl.max(result, 0) if finding == _VALUE_PEAKS else tl.sum(result, 0)
-
-
-@triton.jit
-def choose_units(
-    survey: tl.tensor, splits: tl.tensor, channels: tl.tensor, key_width: tl.constexpr, value_width: tl.constexpr
-) -> None:
+def choose_units(survey: tl.tensor, splits: tl.tensor, table: tl.tensor) -> None:
     """A key's unit is the root of its channel's spread, so queries and keys each bear half of an outlying channel."""
-    owner, of_keys, of_values = tl.program_id(0), tl.arange(0, key_width), tl.arange(0, value_width)
-    found = survey + owner.to(tl.int64) * splits * (FINDINGS * WIDEST)
-    count = tl.maximum(_over_splits(found, splits, _COUNT, key_width), 1.0)
-    means = _over_splits(found, splits, _KEY_SUMS, key_width) / count
-    squares = _over_splits(found, splits, _KEY_SQUARES, key_width) / count
+    owner, channels = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * 16 + tl.arange(0, 16)
+    some = tl.arange(0, 64)[:, None]
+    found = (
+        survey + owner.to(tl.int64) * splits * (FINDINGS * WIDEST) + (some * (FINDINGS * WIDEST) + channels[None, :])
+    )
+    zeros = tl.zeros([64, 16], tl.float32)
+    counts, key_sums, key_squares, value_sums, peaks = zeros, zeros, zeros, zeros, zeros
+    for first in range(0, splits, 64):
+        is_real = some < splits - first
+        counts += tl.load(found + _COUNT * WIDEST, is_real, other=0.0)
+        key_sums += tl.load(found + _KEY_SUMS * WIDEST, is_real, other=0.0)
+        key_squares += tl.load(found + _KEY_SQUARES * WIDEST, is_real, other=0.0)
+        value_sums += tl.load(found + _VALUE_SUMS * WIDEST, is_real, other=0.0)
+        peaks = tl.maximum(peaks, tl.load(found + _VALUE_PEAKS * WIDEST, is_real, other=0.0))
+        found += 64 * FINDINGS * WIDEST
+
+    count = tl.maximum(tl.sum(counts, 0), 1.0)
+    means, squares = tl.sum(key_sums, 0) / count, tl.sum(key_squares, 0) / count
     variances = tl.maximum(squares - means * means, squares * 2**-22)  # under that, the difference is noise
-    tl.store(per_channel(channels, owner, KEY_MEANS, of_keys), means)
-    tl.store(per_channel(channels, owner, KEY_UNITS, of_keys), tl.sqrt(tl.sqrt(variances)))
-    nans = 0 * _over_splits(found, splits, _VALUE_SUMS, value_width)  # which a maximum would drop
-    peaks = _over_splits(found, splits, _VALUE_PEAKS, value_width)
-    tl.store(per_channel(channels, owner, VALUE_UNITS, of_values), peaks * (1 / TOP) + nans)
+    tl.store(per_channel(table, owner, KEY_MEANS, channels), means)
+    tl.store(per_channel(table, owner, KEY_UNITS, channels), tl.sqrt(tl.sqrt(variances)))
+    nans = 0 * tl.sum(value_sums, 0)  # which a maximum would drop
+    tl.store(per_channel(table, owner, VALUE_UNITS, channels), tl.max(peaks, 0) * (1 / TOP) + nans)
 
 
 @triton.jit
