@@ -20,7 +20,7 @@ from ninjaless.attention.kernels.softmax import LN_2, Softmax
 WIDEST = tl.constexpr(arguments.WIDEST_ROUNDED)
 KEY_MEANS, KEY_UNITS, VALUE_UNITS = map(tl.constexpr, range(3))
 TOP = tl.constexpr(256.0)  # the largest code of a value or a weight in float8
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with it has the nearest integer in its low bits
+ROUNDER = tl.constexpr(1.5 * 2**23)  # around it, a float32's low bits count in whole numbers
 
 
 class RoundedQueries(NamedTuple):
@@ -61,7 +61,7 @@ def finite(largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_int8(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    return (x * over(127.0, largest) + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    return (x * over(127.0, largest) + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit

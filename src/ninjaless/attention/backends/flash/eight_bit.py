@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
-import torch
-
 from ninjaless.attention.backends import Backend, Fill, Problem, Scoring
-from ninjaless.attention.backends.flash import plans, rounding
+from ninjaless.attention.backends.flash import hopper, plans, rounding
 from ninjaless.attention.backends.flash.plans import Addressing, Choices, Job
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import NO_TABLE, WIDEST_ROUNDED, AdditionalKeys, Copies
 from ninjaless.attention.patterns import Config, Pattern, RoundablePattern
 from ninjaless.attention.patterns.band import Band
-from ninjaless.runtime import device, internals, paths
+from ninjaless.runtime import device, paths
 from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import Planned, divisor
 
 # Where 64 queries share a walk, two blocks of one warpgroup share an SM. A step is always 128 keys.
 _HOPPER: Choices = {
-    Config(64, 128, 4, 4, warpgroups=3, registers=128, is_aligned=True): 1,
-    Config(64, 128, 4, 4, warpgroups=2, registers=168, is_aligned=True): 1.2,
-    Config(64, 128, 4, 3, warpgroups=1, registers=128, is_aligned=True): 1.25,
-    Config(64, 64, 4, 6, warpgroups=1, registers=128, is_aligned=True): 1.3,
+    Config(64, 128, 4, 3, warpgroups=3, registers=128, is_aligned=True): 1,
+    Config(64, 128, 4, 3, warpgroups=2, registers=168, is_aligned=True): 1.05,
+    Config(64, 128, 4, 2, warpgroups=1, registers=128, is_aligned=True): 1.12,
+    Config(64, 64, 4, 4, warpgroups=1, registers=128, is_aligned=True): 1.14,
 }
-_PORTABLE: Choices = {Config(128, 64, 8, 3, is_aligned=True): 1, Config(64, 64, 4, 2, is_aligned=True): 1.15}
+# The key is the widest head. Blocks of 64 read keys twice as often, near the limit of a GeForce card's L2.
+_PORTABLE: dict[int, Choices] = {
+    64: {Config(128, 64, 4, 3, is_aligned=True): 1, Config(64, 64, 4, 3, is_aligned=True): 1.15},
+    128: {Config(128, 64, 8, 3, is_aligned=True): 1, Config(64, 64, 4, 3, is_aligned=True): 1.15},
+}
 
 
 class Costs(NamedTuple):
@@ -41,7 +43,8 @@ class Costs(NamedTuple):
 
 
 # Only Hopper's are measured. The others follow from the cards' published rates for products and for memory.
-_HOPPER_COSTS = Costs(0.63, 300, 600, 3e7)
+_HOPPER_COSTS = Costs(0.63, 300, 600, 5e7)
+_NARROW_SCORE = 2 / 3  # at a head dim of 64
 _PORTABLE_COSTS = {
     80: Costs(0.85, 50, 400, 2e7),
     **dict.fromkeys((86, 87), Costs(0.5, 50, 250, 1e7)),
@@ -51,7 +54,7 @@ _PORTABLE_COSTS = {
 
 class EightBit(ABC):
     path: str
-    choices: Choices
+    choices: Mapping[int, Choices]
 
     @abstractmethod
     def costs(self, gpu: Gpu) -> Costs | None:
@@ -60,8 +63,9 @@ class EightBit(ABC):
     @abstractmethod
     def launch(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch: ...
 
-    def config(self, pattern: Pattern) -> Config:
-        return plans.cheapest(self.choices, pattern, Job.FORWARD)
+    def config(self, pattern: Pattern, buffers: Buffers) -> Config:
+        widest = rounding.width_in_kernels(max(buffers.key.shape[-1], buffers.value.shape[-1]))
+        return plans.cheapest(self.choices[widest], pattern, Job.FORWARD)
 
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
         if obstacle := plans.shared_obstacle(sample) or problem.pattern.obstacle(self.path):
@@ -80,7 +84,7 @@ class EightBit(ABC):
             return f"8 bits would be no faster with the portable kernel on sm_{gpu.arch}"
         if min(sample.key.shape[-1], sample.value.shape[-1]) <= 32:
             return "8 bits would be slower: the head dim is 32 or less"
-        config, pairs = self.config(pattern), pattern.pairs(sample)
+        config, pairs = self.config(pattern, sample), pattern.pairs(sample)
         exact = pattern.scores_per_token(config._replace(is_aligned=False), False)
         waste = pattern.scores_per_token(config, False) / max(exact, 1)
         if costs.score * waste >= 1:
@@ -88,14 +92,14 @@ class EightBit(ABC):
         if isinstance(pattern, Band) and pattern.right == 0 and pattern.volume == pattern.keys:  # a causal triangle
             pairs -= pairs * min(pattern.queries, pattern.keys) // (2 * max(pattern.keys, 1))
         queries, keys = (math.prod(each.shape[:-1]) for each in (sample.query, sample.key))
-        saved = pairs * (1 - costs.score * waste) * (1 if sample.key.shape[-1] > 64 else 2 / 3)
+        saved = pairs * (1 - costs.score * waste) * (1 if sample.key.shape[-1] > 64 else _NARROW_SCORE)
         if saved <= costs.query * queries + costs.key * keys + costs.call:
             return "8 bits would be slower: there are too few scores to repay the rounding"
         return None
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
         pattern = cast(RoundablePattern, problem.pattern)
-        planned, round_keys = rounding.prepare(problem, sample, pattern.visited_box(self.config(pattern)))
+        planned, round_keys = rounding.prepare(problem, sample, pattern.visited_box(self.config(pattern, sample)))
         attend = _attend.prepare(planned, self, pattern, problem.scoring)
 
         def fill(buffers: Buffers) -> None:
@@ -108,7 +112,7 @@ class EightBit(ABC):
         self, buffers: Buffers, pattern: Pattern, scoring: Scoring, copies: Copies
     ) -> tuple[int, tuple[object, ...]]:
         """The programs, and what both kernels take."""
-        config, address, heads = self.config(pattern), Addressing(buffers), buffers.key.shape[-2]
+        config, address, heads = self.config(pattern, buffers), Addressing(buffers), buffers.key.shape[-2]
         plan = pattern.walk(config, buffers, False)
         grids = rounding.grids(buffers, pattern.key_count, plan.visited_box)
         additional = AdditionalKeys(None, None, None, NO_TABLE, Constant(False))
@@ -128,18 +132,18 @@ class EightBit(ABC):
 
 
 class Hopper(EightBit):
-    path, choices = "hopper-8bit", _HOPPER
+    path, choices = "hopper-8bit", dict.fromkeys((64, 128), _HOPPER)
 
     def costs(self, gpu: Gpu) -> Costs:
         return _HOPPER_COSTS
 
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
-        return _gluon_obstacle(sample.query.device) or super().obstacle(problem, sample)
+        return hopper.gluon_obstacle(sample.query.device) or super().obstacle(problem, sample)
 
     def launch(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch:
         from ninjaless.attention.kernels.hopper.eight_bit import attend_8bit
 
-        keys, values, config = buffers.key_codes, buffers.value_codes, self.config(pattern)
+        keys, values, config = buffers.key_codes, buffers.value_codes, self.config(pattern, buffers)
         key_width, value_width = (rounding.width_in_kernels(each.shape[-1]) for each in (buffers.key, buffers.value))
         copies = rounding.copies(buffers)._replace(
             key_codes=keys.tensor_map(keys.shape, keys.strides, (1, config.block_n, key_width)),
@@ -166,7 +170,7 @@ class Portable(EightBit):
 
         programs, arguments = self._arguments(buffers, pattern, scoring, rounding.copies(buffers))
         sums_in_16_bits = gpu.arch in (86, 87)  # GeForce cards multiply twice as fast that way
-        config = self.config(pattern)
+        config = self.config(pattern, buffers)
         options = {"num_warps": config.warps, "num_stages": config.stages}
         return Launch(attend_8bit, programs, (*arguments, Constant(sums_in_16_bits)), options)
 
@@ -174,12 +178,6 @@ class Portable(EightBit):
 @Planned
 def _attend(gpu: Gpu, buffers: Buffers, backend: EightBit, pattern: Pattern, scoring: Scoring) -> Launch:
     return backend.launch(gpu, buffers, pattern, scoring)
-
-
-def _gluon_obstacle(where: torch.device) -> str | None:
-    return device.hopper_obstacle(where) or (
-        None if internals.gluon_source() else "this Triton's Gluon has changed; update ninjaless"
-    )
 
 
 HOPPER, PORTABLE = Hopper(), Portable()
@@ -192,4 +190,4 @@ def before(exact: Sequence[Backend], problem: Problem, sample: Buffers) -> list[
     """
     forced = {each.path: each for each in (HOPPER, PORTABLE, *exact)}.get(paths.override or "")
     taker = next(each for each in exact if not each.obstacle(problem, sample))
-    return [forced or (PORTABLE if _gluon_obstacle(sample.query.device) else HOPPER), taker]
+    return [forced or (PORTABLE if hopper.gluon_obstacle(sample.query.device) else HOPPER), taker]

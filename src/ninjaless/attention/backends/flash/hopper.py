@@ -53,7 +53,7 @@ class Hopper:
 
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
         query = sample.query
-        if obstacle := plans.shared_obstacle(sample) or device.hopper_obstacle(query.device):
+        if obstacle := plans.shared_obstacle(sample) or gluon_obstacle(query.device):
             return obstacle
         if query.itemsize != 2:
             return "the Hopper kernel takes float16 or bfloat16"
@@ -66,7 +66,7 @@ class Hopper:
         streamed = query, sample.key, sample.value, sample.additional_keys, sample.additional_values
         if not all(each is None or self.can_stream(each) for each in streamed):
             return "the Hopper kernel needs contiguous rows that start on 16 bytes, and heads within 2**31 elements"
-        return None if internals.gluon_source() else "this Triton's Gluon has changed; update ninjaless"
+        return None
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
         pattern = problem.pattern
@@ -134,6 +134,12 @@ class Hopper:
 
     def options(self, config: Config, has_lookups: bool = False) -> Mapping[str, object]:
         return {"num_warps": 4, "maxnreg": config.registers}
+
+
+def gluon_obstacle(where: torch.device) -> str | None:
+    if obstacle := device.hopper_obstacle(where):
+        return obstacle
+    return None if internals.gluon_source() else "this Triton's Gluon has changed; update ninjaless"
 
 
 def _is_persistent(pattern: Pattern, sample: Buffers) -> bool:

@@ -132,11 +132,13 @@ def prepare(problem: Problem, sample: Buffers, box: Extents) -> tuple[Buffers, C
         ((owners, 3, WIDEST_ROUNDED), torch.float32),
     )
 
-    def with_room(buffers: Buffers, posed: Buffers, device: torch.device | str) -> list[_Tensors]:
+    def with_room(
+        buffers: Buffers, heads_last: Callable[[Buffers], Buffers], device: torch.device | str
+    ) -> list[_Tensors]:
         """For each grid."""
         room = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts]
         sources = (buffers.key, buffers.value), (buffers.additional_keys, buffers.additional_values)
-        masks = pattern.real_keys(posed) if posed.pattern_tensors else (None, None)
+        masks = pattern.real_keys(heads_last(buffers)) if buffers.pattern_tensors else (None, None)
         return [
             _Tensors(*pair, _as_bytes(mask), *room) for pair, mask, _ in zip(sources, masks, each_grid, strict=False)
         ]
@@ -146,12 +148,12 @@ def prepare(problem: Problem, sample: Buffers, box: Extents) -> tuple[Buffers, C
             key_codes=made.key_codes, value_codes=made.value_codes, key_scales=made.key_scales, channels=made.channels
         )
 
-    planned = with_room(sample, sample, "meta")
+    planned = with_room(sample, lambda posed: posed, "meta")
     surveys = list(map(_survey.prepare, planned, each_grid, splits, (0, splits[0])))
     choose_units, roundings = _choose_units.prepare(planned[0]), list(map(_round.prepare, planned, each_grid))
 
     def round_keys(buffers: Buffers) -> Buffers:
-        parts = with_room(buffers, problem.heads_last(buffers), buffers.key.device)
+        parts = with_room(buffers, problem.heads_last, buffers.key.device)
         for survey, part in zip(surveys, parts, strict=True):
             survey(part)
         choose_units(parts[0])

@@ -47,7 +47,7 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     synchronize,
     tma_load,
 )
-from ninjaless.attention.kernels.rows import HIDDEN, line, mask_past_edge, masked, store_channels
+from ninjaless.attention.kernels.rows import HIDDEN, line, mask_past_edge, store_channels
 from ninjaless.attention.kernels.softmax import LOWEST, Softmax, local_maximum, normalize
 from ninjaless.attention.kernels.tables import additional_count
 from ninjaless.runtime.arguments import Divisor
@@ -135,9 +135,9 @@ class Scores(NamedTuple):
 
 
 @gluon.jit
-def _with_peaks(products: gl.tensor, scales: gl.tensor) -> Scores:
+def _with_peaks(products: gl.tensor, scales: gl.tensor, exists: gl.tensor) -> Scores:
     peaks = gl.max(products, 1)
-    highest = gl.where(peaks == HIDDEN, float("-inf"), peaks.to(gl.float32) * scales)
+    highest = gl.where((peaks > HIDDEN) & exists, peaks.to(gl.float32) * scales, float("-inf"))
     return Scores(products, scales, peaks.to(gl.float32), highest)
 
 
@@ -166,6 +166,7 @@ def _start_sums(weights: gl.tuple, values: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _either(one: gl.tensor, other: gl.tensor) -> gl.tensor:
+    """Every column of a product with ones is the same."""
     return one
 
 
@@ -223,23 +224,23 @@ def _attend_rows(
         if walk.block_n < _STEP:
             first, first_scale = _start_scores(tiles, turn, q)
             second, second_scale = _start_scores(tiles, turn + 1, q)
+            between = walk.advance(walk, block, cursor)  # here, its lookups overlap the products
+            following = walk.advance(walk, block, between)
             first, second = warpgroup_mma_wait(0, deps=[first, second])
-            first = walk.mask(walk, bounds, cursor, columns, first)
-            cursor = walk.advance(walk, block, cursor)
-            second = walk.mask(walk, bounds, cursor, columns, second)
-            if turn + 1 == block.steps:
-                second = masked(False, second)
-            boxes = _with_peaks(first, scales * first_scale), _with_peaks(second, scales * second_scale)
-            softmax, weighted = _take_in_boxes(tiles, turn, softmax, weighted, boxes)
-        elif walk.is_seen(walk, bounds, cursor):
-            products, key_scale = _start_scores(tiles, turn, q)
-            products = walk.mask(walk, bounds, cursor, columns, warpgroup_mma_wait(0, deps=[products]))
-            softmax, weighted = _take_in_boxes(
-                tiles, turn, softmax, weighted, (_with_peaks(products, scales * key_scale),)
-            )
+            first = _with_peaks(walk.mask(walk, bounds, cursor, columns, first), scales * first_scale, True)
+            second = walk.mask(walk, bounds, between, columns, second)
+            second = _with_peaks(second, scales * second_scale, turn + 1 < block.steps)
+            softmax, weighted = _take_in_boxes(tiles, turn, softmax, weighted, (first, second))
+            cursor = following
         else:
-            skip(tiles.ring, turn)
-        cursor = walk.advance(walk, block, cursor)
+            if walk.is_seen(walk, bounds, cursor):
+                products, key_scale = _start_scores(tiles, turn, q)
+                products = walk.mask(walk, bounds, cursor, columns, warpgroup_mma_wait(0, deps=[products]))
+                box = _with_peaks(products, scales * key_scale, True)
+                softmax, weighted = _take_in_boxes(tiles, turn, softmax, weighted, (box,))
+            else:
+                skip(tiles.ring, turn)
+            cursor = walk.advance(walk, block, cursor)
     if additional.present:
         count = additional_count(additional, block.batch)
         for step in range(gl.cdiv(count, walk.block_n)):
@@ -247,7 +248,7 @@ def _attend_rows(
             products, key_scale = _start_scores(tiles, turn, q)
             products = mask_past_edge(line(step * walk.block_n, count, columns), warpgroup_mma_wait(0, deps=[products]))
             softmax, weighted = _take_in_boxes(
-                tiles, turn, softmax, weighted, (_with_peaks(products, scales * key_scale),)
+                tiles, turn, softmax, weighted, (_with_peaks(products, scales * key_scale, True),)
             )
 
     total = finish_softmax(lse, block, walk.own(walk, block, warpgroup, rows), softmax, shifts)

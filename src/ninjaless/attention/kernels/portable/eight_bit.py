@@ -8,6 +8,7 @@ import triton.language as tl
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Copies, Rows, Scale, Slots, Walk
 from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.eight_bit import (
+    ROUNDER,
     TOP,
     VALUE_UNITS,
     RoundedQueries,
@@ -28,8 +29,11 @@ from ninjaless.runtime.arguments import Divisor
 def _rounded_scores(q: RoundedQueries, copies: Copies, slot: tl.tensor, size: tl.constexpr) -> tl.tensor:
     channels, tokens = tl.arange(0, q.codes.shape[1])[:, None], tl.arange(0, size)[None, :]
     codes = copies.key_codes + slot.to(tl.int64) * (size * copies.key_width) + (tokens * copies.key_width + channels)
-    products = tl.dot(q.codes, tl.load(codes, channels < copies.key_width, other=0), out_dtype=tl.int32)
-    return products.to(tl.float32) * (q.scales * tl.load(copies.key_scales + slot))[:, None]
+    # Added to its bits, the products come out as floats. A conversion would take sm_80 as long as the exponential.
+    start = tl.full([q.codes.shape[0], size], ROUNDER, tl.float32).to(tl.int32, bitcast=True)
+    products = tl.dot(q.codes, tl.load(codes, channels < copies.key_width, other=0), start, out_dtype=tl.int32)
+    scales = (q.scales * tl.load(copies.key_scales + slot))[:, None]
+    return tl.fma(products.to(tl.float32, bitcast=True), scales, scales * -ROUNDER)
 
 
 @triton.jit
