@@ -19,6 +19,7 @@ OWN_PATHS = ("portable kernel", "PyTorch path", "no autograd thread")  # given a
 # What the chart shows: a job, its case, a peer, and what users call that peer.
 HEADLINES = [
     ("HunyuanVideo attention layer", "sta-hunyuan", "fastvideo-kernel", "fastvideo-kernel"),
+    ("The same in 8 bits", "8bit-sta-hunyuan", "fastvideo-kernel", "fastvideo-kernel"),
     ("3-D sliding window attention", "na3d-sliding", "dense SDPA", "dense attention"),
     ("Image attention, with backward", "na2d-hdit-train", "FlexAttention", "FlexAttention"),
     ("int4 layer, one row", "int4-8192x8192-m1", "tinygemm", "quanto's kernel"),

@@ -165,6 +165,7 @@ def test_8_bit_kernels(case, arch):
     assert ("cp.async.bulk.tensor" if is_gluon else "cp.async.cg.shared.global") in ptx
     if arch != 100:  # whose instructions do not name their types
         values = {80: "f32.f16.f16", 86: "f16.f16.f16"}.get(arch, "f32.e4m3.e4m3")
+        values = "f16.f16.f16" if arch == 120 and triton_release() < (3, 5) else values
         assert re.search(r"mma.*\.s32\.s8\.s8", ptx)
         assert re.search(rf"mma.*\.{values}", ptx)
 

@@ -20,7 +20,7 @@ Call = Callable[[], Any]
 Clock = Callable[[Call, torch.device], float]
 _PACKAGES = (
     *("triton", "triton-windows", "fastvideo-kernel", "natten", "gemlite", "optimum-quanto", "spconv-triton"),
-    *("slangtorch", "cupy-cuda12x", "cupy-cuda13x"),
+    *("sageattention", "slangtorch", "cupy-cuda12x", "cupy-cuda13x"),
 )
 
 

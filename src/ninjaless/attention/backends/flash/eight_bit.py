@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
+import torch
+
 from ninjaless.attention.backends import Backend, Fill, Problem, Scoring
 from ninjaless.attention.backends.flash import hopper, plans, rounding
 from ninjaless.attention.backends.flash.plans import Addressing, Choices, Job
@@ -169,7 +171,8 @@ class Portable(EightBit):
         from ninjaless.attention.kernels.portable.eight_bit import attend_8bit
 
         programs, arguments = self._arguments(buffers, pattern, scoring, rounding.copies(buffers))
-        sums_in_16_bits = gpu.arch in (86, 87)  # GeForce cards multiply twice as fast that way
+        # GeForce cards multiply twice as fast that way.
+        sums_in_16_bits = buffers.value_codes.dtype == torch.float16 and gpu.arch != 80
         config = self.config(pattern, buffers)
         options = {"num_warps": config.warps, "num_stages": config.stages}
         return Launch(attend_8bit, programs, (*arguments, Constant(sums_in_16_bits)), options)

@@ -15,10 +15,9 @@ from ninjaless.attention.buffers import Buffer, Buffers
 from ninjaless.attention.kernels.arguments import WIDEST_ROUNDED, Copies, Rows, Slots, Triple
 from ninjaless.attention.patterns import Extents, RoundablePattern
 from ninjaless.runtime.arguments import Constant, Launch
-from ninjaless.runtime.device import Gpu, gpu_of
+from ninjaless.runtime.device import Gpu, gpu_of, triton_release
 from ninjaless.runtime.plans import VECTOR_BYTES, Operand, Planned, ceil_div, constants, divisor
 
-_OLDEST_FLOAT8 = 89
 _NARROWEST = 64  # head dim in registers and shared memory
 _SURVEYS_PER_SM = 4
 _FEWEST_SURVEYED = 4  # slots for each program, so that the survey stays small beside the copies
@@ -59,6 +58,11 @@ def rows(address: Addressing, operand: Operand) -> Rows:
 
 def width_in_kernels(width: int) -> int:
     return max(padded_width(width), _NARROWEST)
+
+
+def _value_dtype(gpu: Gpu) -> torch.dtype:
+    has_float8 = 89 <= gpu.arch < 120 or (gpu.arch >= 120 and triton_release() >= (3, 5))  # older ones emulate it there
+    return torch.float8_e4m3fn if has_float8 else torch.float16
 
 
 def copies(tensors: Buffers | _Tensors) -> Copies:
@@ -127,7 +131,7 @@ def prepare(problem: Problem, sample: Buffers, box: Extents) -> tuple[Buffers, C
     layouts = (
         ((owners, sum(splits), FINDINGS.value, WIDEST_ROUNDED), torch.float32),
         ((slots, size, ceil_div(sample.key.shape[-1], VECTOR_BYTES) * VECTOR_BYTES), torch.int8),
-        ((slots, sample.value.shape[-1], size), torch.float8_e4m3fn if gpu.arch >= _OLDEST_FLOAT8 else torch.float16),
+        ((slots, sample.value.shape[-1], size), _value_dtype(gpu)),
         ((slots,), torch.float32),
         ((owners, 3, WIDEST_ROUNDED), torch.float32),
     )

@@ -32,8 +32,8 @@ def _rounded_scores(q: RoundedQueries, copies: Copies, slot: tl.tensor, size: tl
     # Added to its bits, the products come out as floats. A conversion would take sm_80 as long as the exponential.
     start = tl.full([q.codes.shape[0], size], ROUNDER, tl.float32).to(tl.int32, bitcast=True)
     products = tl.dot(q.codes, tl.load(codes, channels < copies.key_width, other=0), start, out_dtype=tl.int32)
-    scales = (q.scales * tl.load(copies.key_scales + slot))[:, None]
-    return tl.fma(products.to(tl.float32, bitcast=True), scales, scales * -ROUNDER)
+    scales = q.scales * tl.load(copies.key_scales + slot)
+    return tl.fma(products.to(tl.float32, bitcast=True), scales[:, None], (scales * -ROUNDER)[:, None])
 
 
 @triton.jit
