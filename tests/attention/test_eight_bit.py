@@ -87,6 +87,12 @@ def test_scores_of_any_size_give_a_mean_of_visible_values(size, where):
     assert ((out <= places * 1.08) & (out >= (places - 20) * 0.92)).all()
 
 
+@pytest.mark.parametrize("factor", [1e-25, 1e25])
+def test_keys_whose_squares_leave_float32_are_still_rounded(factor, where):
+    q, k, v = torch.randn(3, 1, 70, 1, 64, device=where)
+    rounded.assert_within_the_stated_error(dense_8bit(q / factor, k * factor, v), exact_attention(q, k, v))
+
+
 @pytest.mark.parametrize("name", "qkv")
 @pytest.mark.parametrize("wrong", [math.nan, math.inf])
 def test_a_nan_or_an_infinity_shows_and_stays_in_its_head(name, wrong, where):
@@ -216,6 +222,11 @@ def test_which_path_says_when_and_why_it_is_exact(arch, call, options, path, rea
     found = route(arch, *call, **options)
     assert found.path in path.split("|")
     assert reason in found.reason
+
+
+def test_few_queries_of_many_heads_are_exact():
+    q, k = torch.empty(1, 16, 128, 128, dtype=torch.bfloat16), torch.empty(1, 131072, 1, 128, dtype=torch.bfloat16)
+    assert planned_launches(89, dense_8bit, q, k, k)[0].kernel.__name__ == "attend"
 
 
 def test_it_is_never_the_default():

@@ -65,6 +65,14 @@ def test_a_mask_too_low_for_the_dtype_stays_finite(sage):
     assert out[:, :, 0].any()
 
 
+def test_autocast_changes_nothing(sage):
+    qkv = inputs()
+    for mask in (None, torch.randn(9, 13)):
+        with torch.autocast("cpu"):
+            out = sage.sageattn(*qkv, attn_mask=mask)
+        assert torch.equal(out, sage.sageattn(*qkv, attn_mask=mask))
+
+
 def test_it_can_take_the_place_of_sdpa(sage, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sage.sageattn)
     qkv, mask = inputs(), torch.rand(9, 13) < 0.8

@@ -152,7 +152,7 @@ class Attention(Op[Any, Any, Results]):
         of_additional = "additional_keys" in needed or "additional_values" in needed
         wanted = True, of_keys, of_keys, "bias" in needed, of_additional, of_additional
         backward, out_grad = self._backward, torch.zeros_like(out) if out_grad is None else out_grad
-        of_backward = backward.settings(wanted, *settings[: len(backward.settings._fields) - 1])
+        of_backward = backward.settings(wanted, *[getattr(settings, name) for name in backward.settings._fields[1:]])
         grads = backward(backward.tensors(out, lse, out_grad, lse_grad, *inputs), of_backward)
         return dict(zip(INPUTS, grads, strict=True))
 

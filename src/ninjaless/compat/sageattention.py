@@ -63,9 +63,8 @@ def packed_attention(
             "attn_mask is given, and packed sequences take none; leave the hidden keys out, or call sageattn"
         )
     checks.alike(q=q, k=k, v=v)
-    return _attend(q, k, v, dense.Sequences(cu_seqlens_q, cu_seqlens_k), _options(q, k, v, is_causal, sm_scale, more))[
-        0
-    ]
+    options = _options(q, k, v, is_causal, sm_scale, more)
+    return _attend(q, k, v, dense.Sequences(cu_seqlens_q, cu_seqlens_k), options)[0]
 
 
 def _options(
@@ -109,7 +108,8 @@ def _under_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dense.Op
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     heads_first = [each.transpose(1, 2) for each in (q, k, v)]
     mask = mask[(None,) * (4 - mask.dim())]
-    return _SDPA(*heads_first, mask, options.dropout, scale=options.scale).transpose(1, 2)
+    with torch.autocast(q.device.type, enabled=False):  # like the calls without a mask
+        return _SDPA(*heads_first, mask, options.dropout, scale=options.scale).transpose(1, 2)
 
 
 _SDPA: Any = torch.ops.aten.scaled_dot_product_attention  # torch.nn.functional's may by now be `sageattn`

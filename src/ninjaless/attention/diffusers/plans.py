@@ -25,7 +25,7 @@ class TilePlan(NamedTuple):
     order: Tensor  # the model's rows, in tile order with the text last
     inverse: Tensor
     is_traced: bool  # a compiled graph holds its windows, so it cannot serve a mask strategy's thousands
-    precision: Precision
+    precision: Precision = "exact"
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float | None) -> Tensor:
         grid, order = self.layout.grid, self.order.to(q.device)
@@ -42,8 +42,8 @@ class NeighborhoodPlan(NamedTuple):
     layout: Layout
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
-    precision: Precision
     is_traced: bool = True
+    precision: Precision = "exact"
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None, scale: float | None) -> Tensor:
         layout, text = self.layout, self.layout.text_rows
@@ -75,7 +75,7 @@ class Tiles(NamedTuple):
     tile: Extents
     window: Window | None
     strategy: list[list[list[Extents]]] | None  # by step, layer and head
-    precision: Precision
+    precision: Precision = "exact"
 
     def plans(self, layout: Layout, step: int, layers: list[int], device: torch.device) -> list[Plan]:
         if self.strategy is not None and step >= len(self.strategy):
@@ -102,9 +102,9 @@ class Neighborhoods(NamedTuple):
 
     kernel_size: Extents
     stride: Extents
-    precision: Precision
+    precision: Precision = "exact"
 
     def plans(self, layout: Layout, step: int, layers: list[int], device: torch.device) -> list[Plan]:
         kernel = tuple([min(extent, side) for extent, side in zip(self.kernel_size, layout.grid, strict=True)])
         stride = tuple([min(shared, extent) for shared, extent in zip(self.stride, kernel, strict=True)])
-        return [NeighborhoodPlan(layout, kernel, stride, self.precision)] * len(layers)
+        return [NeighborhoodPlan(layout, kernel, stride, precision=self.precision)] * len(layers)

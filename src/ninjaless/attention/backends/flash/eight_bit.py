@@ -19,7 +19,7 @@ from ninjaless.attention.patterns.band import Band
 from ninjaless.runtime import device, paths
 from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu
-from ninjaless.runtime.plans import Planned, divisor
+from ninjaless.runtime.plans import Planned, ceil_div, divisor
 
 # Where 64 queries share a walk, two blocks of one warpgroup share an SM. A step is always 128 keys.
 _HOPPER: Choices = {
@@ -89,10 +89,13 @@ class EightBit(ABC):
         config, pairs = self.config(pattern, sample), pattern.pairs(sample)
         exact = pattern.scores_per_token(config._replace(is_aligned=False), False)
         waste = pattern.scores_per_token(config, False) / max(exact, 1)
+        if isinstance(pattern, Band):
+            rows, length = config.warpgroups * config.block_m, max(pattern.queries, 1)
+            waste *= ceil_div(length, rows) * rows / length
+            if pattern.right == 0 and pattern.volume == pattern.keys:  # a causal triangle
+                pairs -= pairs * min(length, pattern.keys) // (2 * max(pattern.keys, 1))
         if costs.score * waste >= 1:
-            return "8 bits would be slower: these windows fit badly into aligned boxes"
-        if isinstance(pattern, Band) and pattern.right == 0 and pattern.volume == pattern.keys:  # a causal triangle
-            pairs -= pairs * min(pattern.queries, pattern.keys) // (2 * max(pattern.keys, 1))
+            return "8 bits would be slower: too much of each box would be empty or hidden"
         queries, keys = (math.prod(each.shape[:-1]) for each in (sample.query, sample.key))
         saved = pairs * (1 - costs.score * waste) * (1 if sample.key.shape[-1] > 64 else _NARROW_SCORE)
         if saved <= costs.query * queries + costs.key * keys + costs.call:
@@ -101,8 +104,8 @@ class EightBit(ABC):
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
         pattern = cast(RoundablePattern, problem.pattern)
-        planned, round_keys = rounding.prepare(problem, sample, pattern.visited_box(self.config(pattern, sample)))
-        attend = _attend.prepare(planned, self, pattern, problem.scoring)
+        round_keys = rounding.Rounding(problem, sample, pattern.visited_box(self.config(pattern, sample)))
+        attend = _attend.prepare(sample._replace(**round_keys.room("meta")), self, pattern, problem.scoring)
 
         def fill(buffers: Buffers) -> None:
             pattern.clear(buffers)
@@ -116,6 +119,7 @@ class EightBit(ABC):
         """The programs, and what both kernels take."""
         config, address, heads = self.config(pattern, buffers), Addressing(buffers), buffers.key.shape[-2]
         plan = pattern.walk(config, buffers, False)
+        assert plan.visited_box == cast(RoundablePattern, pattern).visited_box(config), "the copies have those boxes"
         grids = rounding.grids(buffers, pattern.key_count, plan.visited_box)
         additional = AdditionalKeys(None, None, None, NO_TABLE, Constant(False))
         if buffers.additional_keys is not None:

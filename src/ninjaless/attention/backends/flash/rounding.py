@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -119,53 +119,53 @@ def _round(gpu: Gpu, tensors: _Tensors, grid: Grid) -> Launch:
     return Launch(round_keys, tensors.survey.shape[0] * grid.size, arguments, _options(grid))
 
 
-def prepare(problem: Problem, sample: Buffers, box: Extents) -> tuple[Buffers, Callable[[Buffers], Buffers]]:
-    """The sample with room for copies in boxes of this shape, and what adds them to a call's buffers."""
-    from ninjaless.attention.kernels.portable.rounding import FINDINGS
+class Rounding:
+    """Adds the copies, in boxes of one shape, to any call's buffers that are laid out like the sample."""
 
-    pattern, gpu = cast(RoundablePattern, problem.pattern), gpu_of(sample.key.device)
-    each_grid, owners = grids(sample, pattern.key_count, box), sample.key.shape[0] * sample.key.shape[-2]
-    slots, size = owners * sum(grid.size for grid in each_grid), math.prod(box)
-    wanted = ceil_div(_SURVEYS_PER_SM * gpu.sm_count, owners)
-    splits = [min(wanted, ceil_div(grid.size, _FEWEST_SURVEYED)) for grid in each_grid]
-    layouts = (
-        ((owners, sum(splits), FINDINGS.value, WIDEST_ROUNDED), torch.float32),
-        ((slots, size, ceil_div(sample.key.shape[-1], VECTOR_BYTES) * VECTOR_BYTES), torch.int8),
-        ((slots, sample.value.shape[-1], size), _value_dtype(gpu)),
-        ((slots,), torch.float32),
-        ((owners, 3, WIDEST_ROUNDED), torch.float32),
-    )
+    def __init__(self, problem: Problem, sample: Buffers, box: Extents) -> None:
+        from ninjaless.attention.kernels.portable.rounding import FINDINGS
 
-    def with_room(
-        buffers: Buffers, heads_last: Callable[[Buffers], Buffers], device: torch.device | str
-    ) -> list[_Tensors]:
-        """For each grid."""
-        room = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts]
-        sources = (buffers.key, buffers.value), (buffers.additional_keys, buffers.additional_values)
-        masks = pattern.real_keys(heads_last(buffers)) if buffers.pattern_tensors else (None, None)
-        return [
-            _Tensors(*pair, _as_bytes(mask), *room) for pair, mask, _ in zip(sources, masks, each_grid, strict=False)
-        ]
+        self._pattern, self._heads_last = cast(RoundablePattern, problem.pattern), problem.heads_last
+        (batch, *_, heads, dim), gpu = sample.key.shape, gpu_of(sample.key.device)
+        each_grid, owners = grids(sample, self._pattern.key_count, box), batch * heads
+        slots, size = owners * sum(grid.size for grid in each_grid), math.prod(box)
+        wanted = ceil_div(_SURVEYS_PER_SM * gpu.sm_count, owners)
+        splits = [min(wanted, ceil_div(grid.size, _FEWEST_SURVEYED)) for grid in each_grid]
+        self._survey_shape = owners, sum(splits), FINDINGS.value, WIDEST_ROUNDED
+        self._layouts = {
+            "key_codes": ((slots, size, ceil_div(dim, VECTOR_BYTES) * VECTOR_BYTES), torch.int8),
+            "value_codes": ((slots, sample.value.shape[-1], size), _value_dtype(gpu)),
+            "key_scales": ((slots,), torch.float32),
+            "channels": ((owners, 3, WIDEST_ROUNDED), torch.float32),
+        }
+        parts = self._parts(sample, self._pattern.real_keys(sample), self.room("meta"))
+        self._surveys = list(map(_survey.prepare, parts, each_grid, splits, (0, splits[0])))
+        self._choose_units = _choose_units.prepare(parts[0])
+        self._roundings = list(map(_round.prepare, parts, each_grid))
 
-    def with_copies(buffers: Buffers, made: _Tensors) -> Buffers:
-        return buffers._replace(
-            key_codes=made.key_codes, value_codes=made.value_codes, key_scales=made.key_scales, channels=made.channels
-        )
-
-    planned = with_room(sample, lambda posed: posed, "meta")
-    surveys = list(map(_survey.prepare, planned, each_grid, splits, (0, splits[0])))
-    choose_units, roundings = _choose_units.prepare(planned[0]), list(map(_round.prepare, planned, each_grid))
-
-    def round_keys(buffers: Buffers) -> Buffers:
-        parts = with_room(buffers, problem.heads_last, buffers.key.device)
-        for survey, part in zip(surveys, parts, strict=True):
+    def __call__(self, buffers: Buffers) -> Buffers:
+        masks = self._pattern.real_keys(self._heads_last(buffers)) if buffers.pattern_tensors else (None, None)
+        parts = self._parts(buffers, masks, room := self.room(buffers.key.device))
+        for survey, part in zip(self._surveys, parts, strict=True):
             survey(part)
-        choose_units(parts[0])
-        for rounding, part in zip(roundings, parts, strict=True):
+        self._choose_units(parts[0])
+        for rounding, part in zip(self._roundings, parts, strict=True):
             rounding(part)
-        return with_copies(buffers, parts[0])
+        return buffers._replace(**room)
 
-    return with_copies(sample, planned[0]), round_keys
+    def room(self, device: torch.device | str) -> dict[str, Tensor]:
+        """The copies, unfilled, by their names in `Buffers`."""
+        return {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in self._layouts.items()}
+
+    def _parts(self, buffers: Buffers, masks: Sequence[Tensor | None], room: dict[str, Tensor]) -> list[_Tensors]:
+        """For the keys, and for any additional keys."""
+        survey = room["channels"].new_empty(self._survey_shape)
+        sources = (buffers.key, buffers.value), (buffers.additional_keys, buffers.additional_values)
+        return [
+            _Tensors(key, value, _as_bytes(mask), survey, **room)
+            for (key, value), mask in zip(sources, masks, strict=True)
+            if key is not None
+        ]
 
 
 def _as_bytes(mask: Tensor | None) -> Tensor | None:

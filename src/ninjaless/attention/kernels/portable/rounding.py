@@ -107,6 +107,7 @@ def choose_units(survey: tl.tensor, splits: tl.tensor, table: tl.tensor) -> None
     count = tl.maximum(tl.sum(counts, 0), 1.0)
     means, squares = tl.sum(key_sums, 0) / count, tl.sum(key_squares, 0) / count
     variances = tl.maximum(squares - means * means, squares * 2**-22)  # under that, the difference is noise
+    variances = tl.minimum(tl.maximum(variances, 1e-36), 1e36)  # any unit is right, if it is neither zero nor infinite
     tl.store(per_channel(table, owner, KEY_MEANS, channels), means)
     tl.store(per_channel(table, owner, KEY_UNITS, channels), tl.sqrt(tl.sqrt(variances)))
     nans = 0 * tl.sum(value_sums, 0)  # which a maximum would drop
