@@ -29,8 +29,6 @@ def problem_of(kind, seed, dtype, device, tokens, dims):
     if kind == "dense":
         seed = seed // 4 * 6 + seed % 4  # no pages
     made = KINDS[kind](seed, dtype, device, tokens=tokens, dims=dims)
-    if made.tensors["q"].stride(-1) != 1:
-        made.tensors["q"] = made.tensors["q"].contiguous()
     made.tensors.pop("bias", None)
     made.settings.pop("alibi_slopes", None)
     if "dilation" in made.settings:

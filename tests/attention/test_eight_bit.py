@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from ninjaless.attention import (
 )
 from ninjaless.runtime import device as devices
 from tests.attention import blocks, rounded, sequences
+from tests.attention.problems import random_tensor
 from tests.compiling import planned_launches
 
 interpreted = [
@@ -85,6 +87,14 @@ def test_scores_of_any_size_give_a_mean_of_visible_values(size, where):
     places = torch.arange(700.0, device=where).view(1, -1, 1, 1).expand_as(k).bfloat16()
     out = dense_8bit(q, k, places, window=(20, 0))
     assert ((out <= places * 1.08) & (out >= (places - 20) * 0.92)).all()
+
+
+@on_the_gpu
+@pytest.mark.parametrize("layout", ["misaligned", "channels apart"])
+@pytest.mark.parametrize("dim", [64, 72])
+def test_tensors_that_are_read_an_element_at_a_time(layout, dim, where):
+    inputs = [random_tensor(random.Random(seed), (1, 300, 2, dim), torch.float16, where, [layout]) for seed in range(3)]
+    rounded.assert_within_the_stated_error(dense_8bit(*inputs), exact_attention(*inputs))
 
 
 @pytest.mark.parametrize("factor", [1e-25, 1e25])

@@ -106,7 +106,9 @@ PACKAGES = (
         is_patch=False,
         generations=(
             _generation("1.0.5 1.0.6", "only sageattn and sageattn_varlen"),
-            _generation("2.0.1 2.1.0 2.1.1 2.2.0", "adds return_lse, and a function for each kernel", "diffusers"),
+            _generation(
+                "2.0.1 2.1.0 2.1.1 2.2.0", "adds return_lse, and a function for each kernel", "ComfyUI, diffusers"
+            ),
         ),
         newest_will_do=True,
     ),

@@ -61,7 +61,8 @@ def finite(largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_int8(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    return (x * over(127.0, largest) + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    # The sum's low byte is the code, but where that is stored alone, ptxas converts the float instead.
+    return (x * over(127.0, largest) + ROUNDER - ROUNDER).to(tl.int8)
 
 
 @triton.jit

@@ -165,12 +165,6 @@ class Portable(EightBit):
     def costs(self, gpu: Gpu) -> Costs | None:
         return _PORTABLE_COSTS.get(gpu.arch)
 
-    def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
-        if obstacle := super().obstacle(problem, sample):
-            return obstacle
-        is_contiguous = sample.query.stride(-1) == 1 < sample.query.shape[-1]  # or Triton 3.6 scrambles the codes
-        return None if is_contiguous else "the portable 8-bit kernel needs q's channels to be contiguous"
-
     def launch(self, gpu: Gpu, buffers: Buffers, pattern: Pattern, scoring: Scoring) -> Launch:
         from ninjaless.attention.kernels.portable.eight_bit import attend_8bit
 

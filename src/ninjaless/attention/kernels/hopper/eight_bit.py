@@ -39,6 +39,7 @@ from ninjaless.attention.kernels.hopper.pipeline import (
     arrived,
     barriers,
     channel_numbers,
+    publish,
     release,
     reserve,
     row_numbers,
@@ -81,11 +82,11 @@ def _fetch(tiles: Tiles, turn: gl.tensor, copies: Copies, slot: gl.tensor) -> No
     scale = gl.load(copies.key_scales + slot)
     stage = reserve(tiles.ring, turn)
     filled = tiles.ring.filled.index(stage)
+    mbarrier.expect(filled, copies.key_codes.block_type.nbytes + copies.value_codes.block_type.nbytes)
     tma_load(copies.key_codes, [slot, 0, 0], filled, tiles.key_codes.index(stage))
     tma_load(copies.value_codes, [slot, 0, 0], filled, tiles.value_codes.index(stage))
-    # The stage is not full before `expect` arrives, so the copies need not wait for the scale.
     tiles.ring.tiles.index(stage).store(gl.full([1], scale, gl.float32, gl.BlockedLayout([1], [32], [1], [0])))
-    mbarrier.expect(filled, copies.key_codes.block_type.nbytes + copies.value_codes.block_type.nbytes)
+    publish(tiles.ring, turn)  # a second arrival, so that the copies need not wait for the scale
 
 
 @gluon.jit
@@ -286,7 +287,7 @@ def attend_8bit(
     # By their bits, since the ptxas of Triton 3.6 leaves half of a converted constant unset.
     ones = gl.full([8, walk.block_n], 0x38, gl.uint8, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
     tiles = Tiles(
-        Ring(scales, barriers(walk.stages, 1), barriers(walk.stages, walk.warpgroups)),
+        Ring(scales, barriers(walk.stages, 2), barriers(walk.stages, walk.warpgroups)),
         _stages_for(copies.key_codes, walk.stages),
         _stages_for(copies.value_codes, walk.stages),
         gl.allocate_shared_memory(gl.int8, [walk.warpgroups, 64, dim], gl.NVMMASharedLayout(dim, 8)),
