@@ -74,7 +74,7 @@ def build(
     """Run a build command with a toolchain that matches torch."""
     from ninjaless.diagnose import explanation, machine, reading, report
     from ninjaless.diagnose.toolchain import Toolchain
-    from ninjaless.runtime import cache
+    from ninjaless.runtime import cache, folders
 
     home = cache.folder()
     try:
@@ -95,8 +95,9 @@ def build(
         return
     log = home / "builds" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
     try:
+        for folder in (home / "toolchains", log.parent):
+            folders.check_writable(folder)
         toolchain.fetch()
-        log.parent.mkdir(parents=True, exist_ok=True)
         status = run_logged(command, toolchain.variables, log)
     except OSError as error:
         fail(error, status=1)

@@ -9,11 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import filelock
-
 from ninjaless.compat import files, patching
 from ninjaless.compat.catalog import Served
-from ninjaless.runtime import cache
+from ninjaless.runtime import cache, folders
 
 
 def enable(chosen: list[Served]) -> None:
@@ -45,7 +43,7 @@ def prepare(chosen: list[Served]) -> Path:
     folder = _home() / hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
+        with folders.lock(folder.with_suffix(".lock")):
             files.write(folder, {path: text for path, text in texts.items() if not _holds(folder / path, text)})
     except OSError as error:
         raise OSError(f"cannot write {folder} ({error.strerror}); set {cache.VARIABLE} to a writable folder") from error

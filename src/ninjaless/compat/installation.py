@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import importlib.metadata
-import os
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +16,9 @@ import filelock
 
 from ninjaless.compat import files
 from ninjaless.compat.catalog import INSTALLER, Package, Served, is_real
+from ninjaless.runtime import folders
 
-_SCRATCH, _LOCK = ".ninjaless-", ".ninjaless.lock"
+_LOCK = ".ninjaless.lock"
 _PATIENCE_SECONDS = 20
 
 
@@ -40,8 +39,11 @@ def provide(chosen: list[Served]) -> None:
 
 def undo(package: Package) -> bool:
     """Returns whether there was anything to remove."""
-    if not _provided(package) and not os.access(site_packages(), os.W_OK):
-        return False
+    try:
+        folders.check_writable(site_packages())
+    except OSError:
+        if not _provided(package):
+            return False
     with _alone():
         _exchange(provided := _provided(package), {})
     return bool(provided)
@@ -52,8 +54,9 @@ def _alone() -> Iterator[None]:
     """One process at a time changes site-packages. This kind of lock leaves no file behind."""
     site = site_packages()
     try:
+        folders.check_writable(site)
         with filelock.SoftFileLock(site / _LOCK, timeout=_PATIENCE_SECONDS):
-            for abandoned in site.glob(f"{_SCRATCH}{'?' * 8}"):  # by a process that was killed
+            for abandoned in site.glob(f"{folders.DRAFT_PREFIX}{'?' * 8}"):  # by a process that was killed
                 shutil.rmtree(abandoned, ignore_errors=True)
             yield
     except filelock.Timeout:
@@ -104,10 +107,10 @@ def _holds_only_guests(folder: Path, package: Package) -> bool:
 def _exchange(old: list[Path], texts: dict[str, str], shared: Container[str] = ()) -> None:
     """Swap entries of site-packages by renaming, and swap back if any step fails. `shared` folders are added to."""
     site, done = site_packages(), []
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=site) as scratch:
-        files.write(Path(scratch, "new"), texts)
-        moves = [(path, Path(scratch, path.name)) for path in old]
-        for path in Path(scratch).glob("new/*"):
+    with folders.drafts(site) as scratch:
+        files.write(scratch / "new", texts)
+        moves = [(path, scratch / path.name) for path in old]
+        for path in scratch.glob("new/*"):
             place = site / path.name
             stays = path.name in shared and place.exists() and place not in old
             moves += [(each, place / each.name) for each in path.iterdir()] if stays else [(path, place)]

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import filelock
 import platformdirs
 
 import ninjaless
+from ninjaless.runtime import folders
 
 VARIABLE = "NINJALESS_CACHE"
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -44,8 +44,7 @@ def cached(key: str, build: Callable[[], bytes], is_current: Callable[[bytes], b
         return content
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):  # some network file systems have no locks
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(filelock.FileLock(entry.with_suffix(".lock")))
+            held.enter_context(folders.lock(entry.with_suffix(".lock")))
         if (content := _read(entry)) is None or not is_current(content):
             content = build()
             with suppress(OSError):

@@ -7,10 +7,9 @@ import os
 import re
 import shutil
 import socket
-import tempfile
 import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.quant.progress import with_progress
+from ninjaless.runtime import folders
 
 TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 MAP_NAMES = ("quanto_qmap.json", "quantization_map.json")  # quanto's wrappers', and the one in its README
@@ -209,14 +209,14 @@ def _may_replace(file: Path, text: str) -> bool:
     return False
 
 
-def _drafts_in(path: Path) -> tempfile.TemporaryDirectory[str]:
+def _drafts_in(path: Path) -> AbstractContextManager[Path]:
     """Named for this process, so that a later save on this machine can remove what a killed one left."""
     prefix = f".saving-{socket.gethostname()}-"
     for left in path.glob(f"{prefix}*"):
         owner = left.name.removeprefix(prefix).rpartition("-")[0]
         if owner.isdecimal() and not psutil.pid_exists(int(owner)):
             shutil.rmtree(left, ignore_errors=True)
-    return tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=path)
+    return folders.drafts(path, f"{prefix}{os.getpid()}-")
 
 
 def _divided(tensors: Mapping[str, Tensor], shard_bytes: float) -> list[list[str]]:
