@@ -112,15 +112,22 @@ def _driver(torch: Torch) -> Checks:
 def _gpus(torch: Torch) -> Checks:
     if not torch.gpus and not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         yield _problem("GPUs", "torch sees none, and TORCH_CUDA_ARCH_LIST is not set", "no-gpu-no-arch-list", WARNING)
-    built = [(kind, versions.release(number)[0]) for kind, _, number in (arch.partition("_") for arch in torch.arches)]
     for name, capability in dict.fromkeys(map(tuple, torch.gpus)):
         arch = int(capability.replace(".", ""))
-        if any(number <= arch and (kind == "compute" or number // 10 == arch // 10) for kind, number in built):
+        if any(_serves(target, arch) for target in torch.arches):
             yield Check("GPUs", OK, f"{name}, sm_{arch}")
         else:
             yield _problem(
                 "GPUs", f"{name} is sm_{arch}, and torch has only {' '.join(torch.arches)}", "no-kernel-image"
             )
+
+
+def _serves(target: str, gpu: int) -> bool:
+    """Of one of torch's, such as sm_90a or compute_120."""
+    number = versions.release(target)[0]
+    if target.endswith("a"):
+        return number == gpu
+    return number <= gpu if target.startswith("compute") and not target.endswith("f") else versions.runs_on(number, gpu)
 
 
 def _toolkits(torch: Torch) -> Checks:

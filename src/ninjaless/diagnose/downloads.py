@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
-import os
 import platform
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +15,9 @@ import filelock
 
 # py-rattler is a conda solver and installer as a wheel. Its process does the work, so that it is no dependency.
 _CONDA_INSTALLER = """
-import asyncio, os, sys, rattler
+import asyncio, os, sys
+sys.path.insert(0, sys.argv.pop(1))  # an embedded Python, such as ComfyUI's, ignores PYTHONPATH
+import rattler
 async def main(prefix, cache, *specs):
     gateway = rattler.Gateway(cache_dir=cache)
     system = rattler.VirtualPackage.detect()
@@ -73,9 +73,12 @@ class Download(NamedTuple):
             return
         solver = conda_solver(self.root)
         solver.fetch()
-        with tempfile.TemporaryDirectory(dir=self.root) as cache:
-            command = [sys.executable, "-c", _CONDA_INSTALLER, str(self.folder), cache, *self.packages]
-            subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(solver.folder)})
+        cache = (
+            self.folder / ".packages"
+        )  # on Windows, files linked from `tempfile`'s would be closed to other accounts
+        command = [sys.executable, "-c", _CONDA_INSTALLER, *map(str, (solver.folder, self.folder, cache))]
+        subprocess.run([*command, *self.packages], check=True)
+        shutil.rmtree(cache, ignore_errors=True)
 
 
 def conda_solver(root: Path) -> Download:

@@ -56,12 +56,24 @@ class Toolchain:
 
     def _add_compiler(self) -> None:
         if IS_WINDOWS:
-            if not shutil.which("cl"):
+            if not (compiler := shutil.which("cl")):
                 raise ValueError(_NO_MSVC)
+            self._check_msvc(compiler)
             self.settings["DISTUTILS_USE_SDK"] = "1"
         elif sys.platform == "linux":
             cc, cxx = self._fitting_system_gcc() or self._conda_gcc()
             self.settings |= {"CC": str(cc), "CXX": str(cxx)} | ({"CUDAHOSTCXX": str(cxx)} if self._cuda else {})
+
+    def _check_msvc(self, compiler: str) -> None:
+        """Its toolset's version is a folder in its path."""
+        toolset = re.search(r"(?i)MSVC[\\/]14\.(\d+)", compiler)
+        if toolset and self._cuda and self._cuda < (needed := versions.first_toolkit_for_msvc(int(toolset[1]))):
+            older = "14.44" if self._cuda >= versions.first_toolkit_for_msvc(44) else "14.39"
+            raise ValueError(
+                f"MSVC 14.{toolset[1]} needs CUDA {needed[0]}.{needed[1]} or later, and torch is built with "
+                f"{self._torch.cuda}. Install such a torch, or add the v{older} toolset in the Visual Studio installer "
+                f"and select it: vcvars64.bat -vcvars_ver={older}"
+            )
 
     def _fitting_system_gcc(self) -> tuple[Path, Path] | None:
         # From these releases, glibc declares functions that the toolkit's headers declare otherwise.
@@ -117,6 +129,8 @@ class Toolchain:
             )
             if IS_WINDOWS:
                 home /= "Library"
+                self._prepend("LIB", home / "lib")  # torch searches only lib\x64
+                self._prepend("INCLUDE", home / "include", home / "include" / "targets" / "x64")
             else:
                 target = home / "targets" / f"{'sbsa' if platform.machine() == 'aarch64' else platform.machine()}-linux"
                 self._prepend("CPATH", target / "include")
@@ -129,7 +143,7 @@ class Toolchain:
         for library in (path for folder in wheels for path in sorted(folder.glob("lib/lib*.so.*"))):
             self._links.setdefault(self._own / "lib" / f"{library.name.partition('.so')[0]}.so", library)
         self._prepend("PATH", home / "bin")
-        for variable in ("CPATH", "CMAKE_INCLUDE_PATH"):
+        for variable in ("INCLUDE" if IS_WINDOWS else "CPATH", "CMAKE_INCLUDE_PATH"):
             self._prepend(variable, *(folder / "include" for folder in wheels))
         for variable in ("LIBRARY_PATH", "CMAKE_LIBRARY_PATH"):
             self._prepend(variable, *[self._own / "lib"] * bool(wheels))
@@ -153,6 +167,11 @@ class Toolchain:
         self._prepend("PATH", Path(sysconfig.get_path("scripts")), self._download("PyPI", 1, "ninja") / "bin")
         if missing := [name for name in ("setuptools", "wheel") if not importlib.util.find_spec(name)]:
             self._prepend("PYTHONPATH", self._download("PyPI", 10, *missing))
+            if sys.flags.ignore_environment:  # as in an embedded Python, such as ComfyUI's
+                self.notes.append(
+                    "This Python ignores PYTHONPATH. If the build needs them, first run: "
+                    f'"{sys.executable}" -m pip install {" ".join(missing)}'
+                )
         given = os.environ.get("MAX_JOBS", "")
         jobs = given if given.isdecimal() else str(machine.jobs_that_fit())
         # pip reads this variable as whether to isolate, whatever its name says.

@@ -6,10 +6,15 @@ import re
 
 Release = tuple[int, ...]
 
-_NEWEST_GCC = {(11, 0): 9, (11, 1): 10, (11, 4): 11, (12, 0): 12, (12, 4): 13, (12, 8): 14, (13, 0): 15, (13, 5): 16}
+_NEWEST_GCC = {(11, 0): 9, (11, 1): 10, (11, 4): 11, (12, 0): 12, (12, 4): 13, (12, 8): 14, (13, 0): 15, (13, 4): 16}
 _FIRST_TOOLKIT = {75: "10.0", 80: "11.0", 86: "11.1", 87: "11.4", 89: "11.8", 90: "11.8", 100: "12.8", 101: "12.8"}
 _FIRST_TOOLKIT |= {120: "12.8", 103: "12.9", 121: "12.9", 88: "13.0", 110: "13.0", 107: "13.5"}
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by the toolkit's major version
+_TEGRA = {53, 62, 72, 87, 88, 101, 110}
+_FIRST_TOOLKIT_FOR_MSVC = {
+    40: (12, 4),
+    50: (13, 2),
+}  # by the toolset's minor version: 14.40 is 19.40, and 14.50 is 2026's
 
 
 def release(version: object, parts: int = 2) -> Release:
@@ -22,6 +27,15 @@ def newest_gcc(cuda: Release) -> int:
 
 def first_toolkit_for(arch: int) -> str | None:
     return _FIRST_TOOLKIT.get(arch)
+
+
+def runs_on(target: int, gpu: int) -> bool:
+    """A cubin serves the later cards of its major version, but a Tegra and any other card share none."""
+    return target == gpu or (gpu - gpu % 10 <= target < gpu and _TEGRA.isdisjoint((target, gpu)))
+
+
+def first_toolkit_for_msvc(toolset: int) -> Release:
+    return max((cuda for first, cuda in _FIRST_TOOLKIT_FOR_MSVC.items() if first <= toolset), default=())
 
 
 def has_dropped(cuda: Release, arch: int) -> bool:
