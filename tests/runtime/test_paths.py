@@ -7,6 +7,7 @@ import torch
 import ninjaless
 from ninjaless.attention import neighborhood_attention
 from ninjaless.runtime import device
+from ninjaless.runtime.nvidia import triton_support
 from tests.processes import run_python
 
 X = torch.zeros(1, 8, 1, 4)
@@ -73,9 +74,9 @@ def test_a_gpu_on_the_torch_path_warns_once():
     ],
 )
 def test_the_remedy_matches_torch(monkeypatch, platform, version, remedy):
-    monkeypatch.setattr(device.sys, "platform", platform)
+    monkeypatch.setattr(triton_support.sys, "platform", platform)
     monkeypatch.setattr(torch, "__version__", version)
-    assert device.triton_remedy() == remedy
+    assert triton_support.remedy() == remedy
 
 
 def test_importing_the_package_imports_neither_torch_nor_triton():

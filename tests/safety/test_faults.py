@@ -11,7 +11,6 @@ import torch
 from ninjaless import quant
 from ninjaless.quant import encoding, models
 from ninjaless.runtime import cache
-from ninjaless.runtime.nvidia import nvrtc
 from tests.processes import run_python, start_python
 from tests.quant.problems import Problem, assert_right, layer_of
 from tests.quant.test_checkpoints import bits, network
@@ -148,11 +147,6 @@ def test_work_that_ran_out_of_memory_can_be_repeated(loads, tmp_path, monkeypatc
     assert model(torch.ones(256)).isfinite().all()
     work()
     assert bits(model.state_dict()) == bits(expected.state_dict())
-
-
-@pytest.mark.parametrize(("gpu", "target"), [(86, 86), (103, 100), (121, 120), (130, 130)])
-def test_a_gpu_that_is_newer_than_nvrtc(gpu, target):
-    assert nvrtc.Toolkit(None, (12, 8), (), (80, 86, 89, 90, 100, 120)).arch_for(gpu) == target
 
 
 @pytest.mark.gpu

@@ -30,6 +30,12 @@ class Compiler:
     def __init__(self, sources: Sources, options: Sequence[str], arch: str | None, epilogue: str = "") -> None:
         if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm_\d{2,3}[af]?", arch)):
             raise ValueError(f"arch is {arch!r}; give one such as 'sm_90' or 'sm_90a', or None for this GPU's")
+        toolkit = nvrtc.toolkit()
+        if arch and int(arch[3:].rstrip("af")) not in toolkit.archs:
+            raise ValueError(
+                f"arch is {arch!r}, which NVRTC {toolkit.version[0]}.{toolkit.version[1]} lacks; give one of "
+                f"{', '.join(f'sm_{each}' for each in toolkit.archs)}, or install a torch built for another CUDA"
+            )
         self.sources, self._epilogue = sources, epilogue
         self.arch = arch or (arch_of() if has_gpu() else f"sm_{OLDEST_ARCH}")
         standard = [] if any(option.lstrip("-").startswith("std") for option in options) else ["-std=c++17"]

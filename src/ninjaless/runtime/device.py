@@ -5,21 +5,18 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from packaging.version import Version
 
 from ninjaless.runtime import paths
 from ninjaless.runtime.arguments import Launch
-from ninjaless.runtime.nvidia import nvrtc
+from ninjaless.runtime.nvidia import nvrtc, triton_support
 
 OLDEST_ARCH = 80
-OLDEST_TRITON = (3, 3)
 OLDEST_GLUON = (3, 6)
 
 # Triton reads this when a kernel is defined, so it cannot change within a process.
@@ -28,7 +25,6 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 AS_ARCH_VARIABLE = "NINJALESS_AS_ARCH"
 AS_ARCH = os.environ.get(AS_ARCH_VARIABLE)
 
-_TRITON_OF_TORCH = {7: "3.3", 8: "3.4", 9: "3.5", 10: "3.6", 11: "3.6", 12: "3.7", 13: "3.7", 14: "3.8"}
 _warned: set[str] = set()
 
 
@@ -100,23 +96,9 @@ def _gpu_of(device: torch.device) -> Gpu:
     return older[AS_ARCH]._replace(sm_count=gpu.sm_count)
 
 
-@functools.cache
 def triton_release() -> tuple[int, ...]:
     """The installed Triton's (major, minor), or () if none imports."""
-    try:
-        return Version(importlib.import_module("triton").__version__).release[:2]
-    except ImportError:
-        return ()
-
-
-def triton_remedy() -> str:
-    """How to get the Triton that matches this torch."""
-    minor = Version(torch.__version__).minor
-    if minor < min(_TRITON_OF_TORCH):
-        return f"upgrade torch from {torch.__version__} to 2.{min(_TRITON_OF_TORCH)} or later"
-    package = "triton-windows" if sys.platform == "win32" else "triton"
-    pin = f"=={_TRITON_OF_TORCH[minor]}.*" if minor in _TRITON_OF_TORCH else ""
-    return f'run: pip install -U "{package}{pin}"'
+    return triton_support.installed().release
 
 
 def dtype_obstacle(*dtypes: torch.dtype | None) -> str | None:
@@ -145,7 +127,7 @@ def cuda_obstacle(device: torch.device) -> str | None:
     if obstacle := _launch_obstacle(device):
         return obstacle
     try:
-        nvrtc.toolkit()
+        nvrtc.toolkit().arch_for(_gpu_of(device).arch)
     except RuntimeError as error:
         return str(error)
     return None
@@ -169,11 +151,13 @@ def triton_obstacle(device: torch.device) -> str | None:
 def _triton_obstacle(device: torch.device) -> str | None:
     if INTERPRETING and device.type == "cpu":
         return None
-    if obstacle := _launch_obstacle(device):
+    if obstacle := _launch_obstacle(device) or triton_support.installed().obstacle:
         return obstacle
-    if triton_release() < OLDEST_TRITON:
-        return f"kernels need Triton 3.3 or later; {triton_remedy()}"
-    return None
+    if (arch := _gpu_of(device).arch) < triton_support.FIRST_BLACKWELL:
+        return None
+    from ninjaless.runtime.nvidia import driver
+
+    return triton_support.assembler_obstacle(arch, driver.cuda_version())
 
 
 def hopper_obstacle(device: torch.device) -> str | None:

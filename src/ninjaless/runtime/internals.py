@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
+import tempfile
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -241,19 +243,48 @@ def gluon_tma_add() -> Any:
     return async_atomic_add
 
 
-def triton_compile(scratch: str, *arguments: object) -> Any:
-    """`triton.compile`, with the folder `scratch` in place of Triton's cache.
+def triton_ptxas(arch: int) -> tuple[str, str] | None:
+    """The path and version of the assembler that Triton takes for a card. Without it, a compile finds out."""
+    try:
+        from triton.backends.nvidia.compiler import get_ptxas
 
-    That cache needs a writable home, trusts whatever it finds there, and hashes all of Triton for its first key. So
-    this runs a copy of the function with other globals, which changes nothing for anyone else.
+        found = get_ptxas(*[arch][: len(inspect.signature(get_ptxas).parameters)])
+        return found if isinstance(found, tuple) else (found.path, found.version)
+    except (ImportError, AttributeError, TypeError):
+        return None
+
+
+def _with_globals(function: Any, **replaced: object) -> Any:
+    """A copy, so that nothing changes for anyone else."""
+    return types.FunctionType(function.__code__, function.__globals__ | replaced, argdefs=function.__defaults__)
+
+
+def _print_all_but_ptx(*texts: object) -> None:
+    if not any(".address_size" in str(text) for text in texts):
+        print(*texts)
+
+
+def triton_compile(scratch: str, *arguments: object) -> Any:
+    """`triton.compile`, with the folder `scratch` in place of Triton's cache, and for the files that ptxas reads.
+
+    That cache needs a writable home, trusts whatever it finds there, and hashes all of Triton for its first key. On
+    Windows ptxas may be unable to spell the usual temporary folder. Where it fails, Triton would print all the PTX.
     """
     import triton
+
+    def make_backend(target: object) -> object:
+        backend = triton.compile.__globals__["make_backend"](target)
+        in_scratch = vars(tempfile) | {
+            "NamedTemporaryFile": functools.partial(tempfile.NamedTemporaryFile, dir=scratch)
+        }
+        changes = {"tempfile": types.SimpleNamespace(**in_scratch), "print": _print_all_but_ptx}
+        backend.make_cubin = types.MethodType(_with_globals(backend.make_cubin.__func__, **changes), backend)
+        return backend
 
     try:
         files = object.__new__(sys.modules["triton.runtime.cache"].FileCacheManager)
         files.cache_dir = files.lock_path = scratch
-        stock = triton.compile
         replaced = {"get_cache_manager": lambda _: files, "get_cache_key": lambda *_, **__: "", "triton_key": str}
-        return types.FunctionType(stock.__code__, stock.__globals__ | replaced, argdefs=stock.__defaults__)(*arguments)
+        return _with_globals(triton.compile, make_backend=make_backend, **replaced)(*arguments)
     except (AttributeError, KeyError, TypeError):
         return triton.compile(*arguments)

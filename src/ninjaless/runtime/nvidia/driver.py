@@ -58,12 +58,17 @@ def _advice(status: Any) -> str:
     if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # tools that shrink a batch look for torch's words
         return " CUDA out of memory. The driver needs some MiB that torch has not reserved; free a tensor."
     if status.name.removeprefix("CUDA_ERROR_") in _UNREADABLE:
-        major, minor = divmod(cuda.cuDriverGetVersion()[1] // 10, 100)
+        major, minor = cuda_version()
         return (
             f" The NVIDIA driver, which is for CUDA {major}.{minor}, is probably older than this kernel's compiler; "
             f"update it, or install a torch built for CUDA {major}.{minor} or earlier."
         )
     return ""
+
+
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver knows."""
+    return divmod(cuda.cuDriverGetVersion()[1] // 10, 100)
 
 
 @functools.cache

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
+from ninjaless.diagnose import versions
+from ninjaless.runtime.nvidia import nvrtc_library
+from ninjaless.runtime.nvidia.nvrtc_paths import Spelling
 
 
 class CompileError(RuntimeError):
@@ -32,8 +33,15 @@ class Toolkit(NamedTuple):
     archs: tuple[int, ...]
 
     def arch_for(self, gpu: int) -> int:
-        """A GPU may be newer than its torch. It runs what was compiled for an earlier one of its major version."""
-        return max((arch for arch in self.archs if gpu - gpu % 10 <= arch <= gpu), default=gpu)
+        """A GPU may be newer than its torch, and run what was compiled for an earlier one. Raises if it runs none."""
+        if usable := [arch for arch in self.archs if versions.runs_on(arch, gpu)]:
+            return max(usable)
+        first, (major, minor) = versions.first_toolkit_for(gpu), self.version
+        wanted = f"CUDA {first} or later" if first else "a newer CUDA"
+        raise RuntimeError(
+            f"torch's NVRTC, of CUDA {major}.{minor}, cannot compile for this GPU, which is sm_{gpu}; "
+            f"install a torch built for {'an older CUDA' if gpu < min(self.archs) else wanted}"
+        )
 
     def install_line(self, *components: str) -> str:
         """The pip command for more headers, in this NVRTC's version."""
@@ -43,38 +51,13 @@ class Toolkit(NamedTuple):
         return "pip install " + " ".join(f'"nvidia-cuda-{name}=={major}.{minor}.*"' for name in components)
 
 
-def _in_wheels(pattern: str) -> list[Path]:
-    return [path for entry in sys.path for path in sorted(Path(entry).glob(pattern))]
-
-
-def _open_library() -> ctypes.CDLL:
-    major = (torch.version.cuda or "*").partition(".")[0]
-    name = f"nvrtc64_{major}*_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
-    for path in [*Path(torch.__file__).parent.glob(f"lib/{name}"), *_in_wheels(f"nvidia/*/lib/{name}")]:
-        for builtins in path.parent.glob("*nvrtc-builtins*"):  # NVRTC looks for these by bare name
-            if ".alt" not in builtins.name and builtins.suffix != ".a":
-                ctypes.CDLL(str(builtins))
-        return ctypes.CDLL(str(path))
-    try:
-        return ctypes.CDLL(name)  # conda's and containers' torch use the system's
-    except OSError:
-        raise RuntimeError(
-            f"torch {torch.__version__} came with no NVRTC; install a CUDA build of torch, "
-            "or, only to compile, run: pip install nvidia-cuda-nvrtc nvidia-cuda-runtime"
-        ) from None
-
-
 @functools.cache
 def toolkit() -> Toolkit:
-    library, major, minor = _open_library(), c_int(), c_int()
+    library, major, minor = nvrtc_library.load(), c_int(), c_int()
     library.nvrtcVersion(byref(major), byref(minor))
-    layouts = [f"cu{major.value}"] if major.value >= 13 else ["cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand"]
-    paths = [
-        path for layout in layouts for end in ("", "/cccl") for path in _in_wheels(f"nvidia/{layout}/include{end}")
-    ]
     library.nvrtcGetNumSupportedArchs(byref(count := c_int()))
     library.nvrtcGetSupportedArchs(archs := (c_int * count.value)())
-    return Toolkit(library, (major.value, minor.value), tuple(dict.fromkeys(paths)), tuple(archs))
+    return Toolkit(library, (major.value, minor.value), nvrtc_library.include_paths(major.value), tuple(archs))
 
 
 def compile_source(
@@ -82,19 +65,18 @@ def compile_source(
 ) -> Binary:
     """`headers` are texts by the name that includes them. `expressions` name kernels, and instantiate templates."""
     library, _, include_paths, _ = toolkit()
-    program, size = c_void_p(), c_size_t()
-    library.nvrtcCreateProgram(
-        byref(program), source.encode(), name.encode(), len(headers), _strings(*headers.values()), _strings(*headers)
-    )
+    program, size, spelling = c_void_p(), c_size_t(), Spelling(name, *headers)
+    texts, names = _strings(*map(spelling.text, headers.values())), _strings(*map(spelling.name, headers))
+    library.nvrtcCreateProgram(byref(program), spelling.text(source), spelling.name(name), len(headers), texts, names)
     try:
         for expression in expressions:
             library.nvrtcAddNameExpression(program, expression.encode())
         flags = [*options, *(f"-I{path}" for path in include_paths)]
-        if library.nvrtcCompileProgram(program, len(flags), _strings(*flags)):
+        if library.nvrtcCompileProgram(program, len(flags), _strings(*map(spelling.flag, flags))):
             library.nvrtcGetProgramLogSize(program, byref(size))
             log = ctypes.create_string_buffer(size.value + 1)
             library.nvrtcGetProgramLog(program, log)
-            raise CompileError(log.value.decode(errors="replace").strip())
+            raise CompileError(spelling.log(log.value))
         form = "PTX" if any(flag.startswith("-arch=compute_") for flag in flags) else "CUBIN"
         getattr(library, f"nvrtcGet{form}Size")(program, byref(size))
         image = ctypes.create_string_buffer(size.value)
@@ -109,5 +91,5 @@ def compile_source(
         library.nvrtcDestroyProgram(byref(program))
 
 
-def _strings(*texts: str) -> ctypes.Array[c_char_p]:
-    return (c_char_p * len(texts))(*(text.encode() for text in texts))
+def _strings(*texts: bytes) -> ctypes.Array[c_char_p]:
+    return (c_char_p * len(texts))(*texts)

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ninjaless.runtime import cache, internals
+from ninjaless.runtime import cache, folders, internals
 from ninjaless.runtime.arguments import (
     Constant,
     Integer,
@@ -91,7 +91,7 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
     source = source_class(launch.kernel, dict(zip(launch.kernel.arg_names, names, strict=True)), constants, hints)
     options = {"enable_fp_fusion": True, **launch.options}
     with tempfile.TemporaryDirectory(prefix="ninjaless-", ignore_cleanup_errors=True) as scratch:
-        return internals.triton_compile(scratch, source, GPUTarget("cuda", arch, 32), options)
+        return internals.triton_compile(folders.short_name(scratch), source, GPUTarget("cuda", arch, 32), options)
 
 
 def to_cubin(compiled: Any) -> Cubin:
