@@ -1,6 +1,7 @@
 import ctypes
 import struct
 import threading
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -41,6 +42,29 @@ def planned():
 
 def compiled():
     return Packed(planned()).cubin(KNOWN_GPUS[80])
+
+
+class Span(NamedTuple):
+    start: object
+    width: object
+
+
+class Spans(NamedTuple):
+    first: Span
+    second: Span
+
+
+@triton.jit
+def _fill(spans, count):
+    for step in range(count):
+        tl.store(spans.second.start + tl.arange(0, spans.second.width), step)
+
+
+def test_a_constant_in_a_tuple_of_tuples_outlives_a_loop():
+    pointer = planned().arguments[0]
+    spans = Spans(Span(pointer, Constant(32)), Span(pointer, Constant(64)))
+    compiled = triton_compiler.compile_kernel(Launch(_fill, 1, (spans, 3), {}), 80)
+    assert "tensor<64xi32>" in compiled.asm["ttir"]
 
 
 def test_the_packed_layout_is_the_cubins_own():

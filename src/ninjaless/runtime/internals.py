@@ -259,6 +259,26 @@ def _with_globals(function: Any, **replaced: object) -> Any:
     return types.FunctionType(function.__code__, function.__globals__ | replaced, argdefs=function.__defaults__)
 
 
+def type_nested_constants(source: Any, constants: Mapping[tuple[int, ...], object]) -> None:
+    """For Triton 3.5. It leaves their values out of the type of a tuple of tuples, and so loses them in a loop."""
+    import triton.language as tl
+    from triton.compiler import code_generator
+
+    def typed(kind: Any, place: tuple[int, ...]) -> Any:
+        if isinstance(kind, tl.tuple_type):
+            return tl.tuple_type([typed(each, (*place, at)) for at, each in enumerate(kind.types)], kind.fields)
+        return tl.constexpr(constants[place]).type if place in constants else kind
+
+    def prototype(results: object, kinds: list[object], *rest: object) -> object:
+        return code_generator.ASTFunction(results, [typed(kind, (at,)) for at, kind in enumerate(kinds)], *rest)
+
+    def make_ir(_: object, options: object, codegen_fns: object, module_map: object, context: object) -> object:
+        generate = _with_globals(code_generator.ast_to_ttir, ASTFunction=prototype)
+        return generate(source.fn, source, context, options, codegen_fns, module_map)
+
+    source.make_ir = make_ir
+
+
 def _print_all_but_ptx(*texts: object) -> None:
     if not any(".address_size" in str(text) for text in texts):
         print(*texts)

@@ -89,6 +89,8 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
     _check_nesting(launch.arguments, constants)
     source_class = internals.gluon_source() if type(launch.kernel).__name__ == "GluonJITFunction" else ASTSource
     source = source_class(launch.kernel, dict(zip(launch.kernel.arg_names, names, strict=True)), constants, hints)
+    if triton.__version__.startswith("3.5."):
+        internals.type_nested_constants(source, constants)
     options = {"enable_fp_fusion": True, **launch.options}
     with tempfile.TemporaryDirectory(prefix="ninjaless-", ignore_cleanup_errors=True) as scratch:
         return internals.triton_compile(folders.short_name(scratch), source, GPUTarget("cuda", arch, 32), options)
