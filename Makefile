@@ -8,7 +8,7 @@ POOL := -n auto --maxprocesses 8 --dist worksteal
 # pip compiles no bytecode here, since most of it would never be read. So Python must be free to keep what it compiles.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test test-cpu test-interpreted test-gpu test-fit test-builds test-installs benchmarks lint
+.PHONY: demo test test-cpu test-interpreted test-gpu test-fit test-windows test-builds test-installs benchmarks lint
 
 demo: $(VENV)/installed
 	$(BIN)/ninjaless demo
@@ -29,6 +29,14 @@ test-gpu: $(VENV)/installed-dev
 test-fit: $(VENV)/installed-dev
 	NINJALESS_TEST_EVERY_ARCH=1 $(PYTEST) $(POOL) -m "not gpu" tests/*/test_cross_compile.py tests/sparse/test_kernels.py
 	$(PYTEST) $(POOL) -m fit
+
+WINDOWS_TESTS ?= tests/test_windows.py tests/test_cli.py tests/compat tests/diagnose tests/jit tests/runtime \
+	tests/quant/test_checkpoints.py tests/quant/test_folders.py tests/quant/test_cross_compile.py \
+	tests/attention/test_cross_compile.py tests/sparse/test_kernels.py \
+	tests/release/test_stored_files.py tests/safety/test_faults.py
+
+test-windows: $(VENV)/installed-dev
+	$(BIN)/python tools/under_wine.py -q -rfEs -m "not (gpu or interpreted or builds)" $(WINDOWS_TESTS)
 
 test-builds test-installs: $(VENV)/installed-dev
 	$(PYTEST) -m $(@:test-%=%)

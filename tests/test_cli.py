@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -83,7 +82,7 @@ def test_an_argument_stays_text_in_a_message(tmp_path, monkeypatch):
     assert r"\x1b[2J" in invoke("run", "--as", "st_attn", "python").output
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a POSIX shell and Linux's full device")
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

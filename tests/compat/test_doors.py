@@ -128,8 +128,10 @@ def test_run_reaches_torchrun_and_data_loader_workers(tmp_path):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     )
-    result = run("natten==0.17.4", *torchrun, tmp_path / "train.py")
-    assert result.stdout.count("0.17.4") == 2, result.stderr
+    # torch's Windows builds lack the libuv that torchrun needs.
+    launcher, ranks = ([sys.executable], 1) if sys.platform == "win32" else (torchrun, 2)
+    result = run("natten==0.17.4", *launcher, tmp_path / "train.py")
+    assert result.stdout.count("0.17.4") == ranks, result.stderr
 
 
 def test_transformers_dinat_learns(device):
@@ -149,7 +151,8 @@ def sandbox(tmp_path):
     builder.create(tmp_path / "an environment")
     python = builder.ensure_directories(tmp_path / "an environment").env_exe
     site = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").stdout.strip())
-    (site / "_outer.pth").write_text("\n".join([str(ROOT / "src"), *filter(None, sys.path)]))
+    outer = [str(ROOT / "src"), *filter(None, sys.path)]
+    (site / "_outer.pth").write_text(f"import sys; sys.path += {outer!a}")  # Windows reads it in a legacy code page
     return python, site
 
 

@@ -151,7 +151,7 @@ def test_host_code_with_no_toolchain_gives_the_command(slangtorch, tmp_path, mon
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "--fast"])
     scaled = slangtorch.loadModule(tmp_path / "host.slang", defines={"OFFSET": 0}).scaled
-    with pytest.raises(RuntimeError, match=r"\n  ninjaless build ninjaless run --as slangtorch \S+ train.py --fast$"):
+    with pytest.raises(RuntimeError, match=r"\n  ninjaless build ninjaless run --as slangtorch .+ train.py --fast$"):
         scaled(torch.zeros(4), 2.0)
     with pytest.raises(ValueError, match="an argument of scaled is a lazily negated view"):
         scaled(torch.tensor([1j]).conj().imag, 2.0)

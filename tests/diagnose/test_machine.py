@@ -12,13 +12,14 @@ from ninjaless.cli import app
 from ninjaless.diagnose import doctor, machine, toolchain
 from ninjaless.diagnose.downloads import Download
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tools here are shell scripts, for Linux's plan")
 TORCH = machine.Torch("2.14.1", "13.0", ["sm_80", "sm_90"], [["A card", "8.9"]], 20, 202002, [], "/nowhere")
 
 
 @pytest.fixture
 def tool(tmp_path, monkeypatch):
     """Puts a script on a PATH that has nothing else."""
+    if sys.platform != "linux":
+        pytest.skip("the tools here are shell scripts, for Linux's plan")
     (tmp_path / "bin").mkdir()
     for name in ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "TORCH_CUDA_ARCH_LIST", "MAX_JOBS"):
         monkeypatch.delenv(name, raising=False)

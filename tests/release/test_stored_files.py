@@ -120,7 +120,8 @@ def test_a_sparse_tensor_opens_with_the_grid_that_it_was_strided_from(folder, de
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="torch 2.11 exported them")
 def test_an_exported_program_opens(folder, name):
-    program, (x, *expected) = torch.export.load(folder / f"{name}.pt2"), unpickled(folder / f"{name}_run.pt")
+    with (folder / f"{name}.pt2").open("rb") as file:  # on Windows, torch would open only an ASCII path
+        program, (x, *expected) = torch.export.load(file), unpickled(folder / f"{name}_run.pt")
     assert "ninjaless" in str(program.graph)
     assert_close(output_and_gradient(program.module(), x), expected)
 

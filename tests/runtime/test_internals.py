@@ -4,12 +4,14 @@ import ast
 import contextlib
 import operator
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import ninjaless
+from ninjaless.runtime.folders import short_name
 from tests.processes import run_python
 
 SOURCE = Path(ninjaless.__file__).parent
@@ -107,7 +109,9 @@ def test_without_tritons_private_names(spoiled, monkeypatch, tmp_path):
     from tests.runtime.test_launcher import planned
 
     expected, stock = compile_kernel(planned(), 80).asm["cubin"], triton.compile
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    # On Windows, stock Triton needs both in ASCII.
+    monkeypatch.setenv("TRITON_CACHE_DIR", short_name(str(tmp_path)))
+    monkeypatch.setattr(tempfile, "tempdir", short_name(tempfile.gettempdir()))
     if spoiled == "compile":
         monkeypatch.setattr(triton, "compile", lambda *arguments: stock(*arguments))
     elif spoiled:

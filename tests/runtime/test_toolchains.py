@@ -140,11 +140,11 @@ def test_a_broken_triton_is_reported_as_what_it_is(files, message, tmp_path, mon
     assert re.search(message, triton_support.installed.__wrapped__().obstacle)
 
 
-def test_ops_run_beside_a_left_over_triton(tmp_path):
-    code = f"""
+def test_ops_run_beside_a_left_over_triton():
+    code = """
         import sys, types
         sys.modules["triton"] = types.ModuleType("triton")
-        sys.modules["triton"].__path__ = [{str(tmp_path)!r}]
+        sys.modules["triton"].__path__ = ["site-packages/triton"]
         import torch, ninjaless
         from ninjaless.attention import neighborhood_attention
         from ninjaless.runtime import device

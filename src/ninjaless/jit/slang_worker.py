@@ -109,7 +109,7 @@ class Files:
 
 class Compiler:
     def __init__(self, library: str) -> None:
-        self._library = ctypes.CDLL(library)
+        self._library, self._home = ctypes.CDLL(library), Path(library).parent
 
     def call(self, name: str, *arguments: object, returns: Any = c_void_p) -> Any:
         function = getattr(self._library, f"sp{name}")
@@ -124,6 +124,8 @@ class Compiler:
         result = self._compile(self.call("CreateSession", None), arguments)
         # Loading the GLSL module costs more than most compiles. Older compilers have it in every session.
         if "error" in result and "glsl" in f"{result} {arguments}".lower():
+            for module in self._home.glob("slang-glsl-module*.dll"):  # on Windows it is looked for by bare name
+                ctypes.CDLL(str(module))
             create = getattr(self._library, "slang_createGlobalSession2", None)
             if create and create(_SESSION_WITH_GLSL, byref(session := c_void_p())) == _OK:
                 return self._compile(session, arguments)

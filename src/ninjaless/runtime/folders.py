@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import secrets
 import shutil
 import sys
@@ -48,4 +49,6 @@ def short_name(path: str) -> str:
         short = ctypes.create_unicode_buffer(_LONGEST_PATH)
         if ctypes.windll.kernel32.GetShortPathNameW(path, short, _LONGEST_PATH):
             return short.value
+        if (parent := os.path.dirname(path)) != path:  # what is not there yet has only its own name
+            return os.path.join(short_name(parent), os.path.basename(path))
     return path

@@ -55,6 +55,5 @@ class Spelling:
 
 
 def _alias(name: str) -> str:
-    """In the same folder if that has a short name, since a macro may name a header beside it."""
-    folder, slash, file = name.rpartition("/")
-    return quote(short_name(folder).replace("\\", "/") + slash + file, safe=string.punctuation + " ")
+    """Its short name if it has one, since a macro may name a header beside it."""
+    return quote(short_name(name).replace("\\", "/"), safe=string.punctuation + " ")

@@ -14,7 +14,7 @@ import torch
 from packaging.version import Version
 
 from ninjaless.diagnose import versions
-from ninjaless.runtime import cache, internals
+from ninjaless.runtime import cache, folders, internals
 
 OLDEST_TRITON = (3, 3)
 FIRST_BLACKWELL = 100  # every Triton that we take assembles for the cards before it, and every driver loads that
@@ -85,7 +85,8 @@ def _newer_ptxas(arch: int) -> str:
     oldest, wheel, place = _OTHER_PTXAS[major]
     if installed().release < oldest:
         return upgrade
-    home, suffix = cache.folder() / f"ptxas-{toolkit}", sysconfig.get_config_var("EXE")
+    home = Path(folders.short_name(str(cache.folder())), f"ptxas-{toolkit}")  # Triton's variables must be ASCII
+    suffix = sysconfig.get_config_var("EXE")
     programs = Path(importlib.import_module("triton").__path__[0], "backends", "nvidia", "bin")
     program = "ptxas-blackwell" if (programs / f"ptxas-blackwell{suffix}").exists() else "ptxas"
     variable = f"TRITON_{program}{suffix}_PATH".upper().replace("-", "_")  # as Triton spells it, even with ".EXE"
