@@ -16,6 +16,7 @@ from ninjaless.compat import activation, catalog, installation
 from ninjaless.diagnose import downloads, machine, toolchain
 from ninjaless.runtime import cache
 from ninjaless.runtime.nvidia import nvrtc_paths
+from tests.processes import environment
 
 TORCH = machine.Torch("2.9.0", "12.8", ["sm_89"], [["A card", "8.9"]], 17, 201703, [], "")
 
@@ -107,6 +108,25 @@ def test_a_checkpoint_can_replace_the_one_that_it_was_loaded_from(tmp_path):
     quant.load(again := quantized(), tmp_path)
     x = torch.ones(128)
     assert (torch.equal(loaded(x), original(x)), torch.equal(again(x), other(x))) == (True, True)
+
+
+def test_a_checkpoint_that_is_held_open_stays_whole(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    quant.save(quantized(), tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    if sys.platform != "win32":
+        monkeypatch.setattr(Path, "replace", refuse)
+    with (tmp_path / "model.safetensors").open("rb"), pytest.raises(PermissionError, match=r"nothing was saved.*free"):
+        quant.save(quantized(), tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_report_survives_a_path_outside_the_code_page():
+    code = "from ninjaless.cli import app, main, output; app.command('say')(lambda: output.out.print('Łódź')); main()"
+    settings = environment(PYTHONIOENCODING="cp1252")
+    assert subprocess.check_output([sys.executable, "-c", code, "say"], env=settings).strip() == b"?\xf3d?"
 
 
 def plan(tmp_path, monkeypatch, toolset, cuda):

@@ -414,7 +414,8 @@ def exchange_layers(folder):
         theirs = copy.deepcopy(ours)
         quant.quantize(ours, weights)
         quant.save(ours, own_folder)
-        reloaded, saved = make(), load_file(own_folder / "model.safetensors")
+        # Copied, since Windows replaces no file that is still mapped.
+        reloaded, saved = make(), copy.deepcopy(load_file(own_folder / "model.safetensors"))
         quanto.requantize(reloaded, dict(saved), json.loads((own_folder / "quantization_map.json").read_text()))
         assert_near(reloaded(x), ours(x), 1e-5)
 

@@ -148,9 +148,9 @@ def test_transformers_dinat_learns(device):
 def sandbox(tmp_path):
     """A virtual environment of its own, that can import all that this one can."""
     builder = venv.EnvBuilder()
-    builder.create(tmp_path / "an environment")
-    python = builder.ensure_directories(tmp_path / "an environment").env_exe
-    site = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").stdout.strip())
+    builder.create(folder := tmp_path / "an environment")
+    python = builder.ensure_directories(folder).env_exe
+    site = next(folder.rglob("site-packages"))
     outer = [str(ROOT / "src"), *filter(None, sys.path)]
     (site / "_outer.pth").write_text(f"import sys; sys.path += {outer!a}")  # Windows reads it in a legacy code page
     return python, site

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -42,6 +43,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a pipe has a legacy code page, which a path may exceed
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="ninjaless")
     except OSError as error:  # such as a full disk behind standard output

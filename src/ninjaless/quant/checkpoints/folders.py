@@ -8,8 +8,8 @@ import re
 import shutil
 import socket
 import uuid
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -160,14 +160,27 @@ def write(
         with suppress(OSError, ValueError):
             outdated += _shards(path / index)
         for name in names:
-            Path(drafts, name).replace(path / name)
+            with _unless_held(path / name, "nothing was saved"):
+                Path(drafts, name).replace(path / name)
         if len(shards) == 1:  # readers prefer an index
             (path / index).unlink(missing_ok=True)
         for name in texts:
             Path(drafts, name).replace(path / name)
     for file in outdated:
         if file.name not in names and file.suffix == ".safetensors":
-            file.unlink(missing_ok=True)
+            with _unless_held(file, "the new checkpoint is saved beside it"):
+                file.unlink(missing_ok=True)
+
+
+@contextmanager
+def _unless_held(file: Path, outcome: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise PermissionError(
+            f"{file} cannot be removed ({error.strerror}), and {outcome}. On Windows, tensors that safetensors loaded "
+            "from it hold it open, in any process; free them and save again, or give another folder"
+        ) from None
 
 
 def _allowed_in(path: Path, own_names: tuple[str, str], texts: dict[str, str]) -> dict[str, str]:
