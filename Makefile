@@ -31,9 +31,8 @@ test-fit: $(VENV)/installed-dev
 	$(PYTEST) $(POOL) -m fit
 
 WINDOWS_TESTS ?= tests/test_windows.py tests/test_cli.py tests/compat tests/diagnose tests/jit tests/runtime \
-	tests/quant/test_checkpoints.py tests/quant/test_folders.py tests/quant/test_cross_compile.py \
-	tests/attention/test_cross_compile.py tests/sparse/test_kernels.py \
-	tests/release/test_stored_files.py tests/safety/test_faults.py
+	tests/quant/test_checkpoints.py tests/quant/test_folders.py tests/release/test_stored_files.py \
+	tests/safety/test_faults.py tests/sparse/test_kernels.py tests/*/test_cross_compile.py
 
 test-windows: $(VENV)/installed-dev
 	$(BIN)/python tools/under_wine.py -q -rfEs -m "not (gpu or interpreted or builds)" $(WINDOWS_TESTS)

@@ -165,7 +165,9 @@ def test_provide_satisfies_pip_and_undo_leaves_no_trace(sandbox):
     assert "uv sync --inexact" in result.stdout
     assert "git or URL requirement" in result.stdout
     for requirement in ("natten==0.17.4", "natten==0.17.4+torch250cu124"):
-        assert "already satisfied" in call(python, "-m", "pip", "install", "--no-index", requirement).stdout
+        # pip prints the folder, which a Windows pipe may be unable to spell.
+        answer = call(python, "-m", "pip", "install", "--no-index", requirement, PYTHONIOENCODING="ascii:replace")
+        assert "already satisfied" in answer.stdout
     # -I ignores PYTHONPATH, as an embedded Python does.
     printed = call(python, "-I", "-c", f"{HUB}; {VERSIONS}; {OWNERS}").stdout.splitlines()
     assert printed == ["0.21.7", "0.17.4+torch250cu124 0.17.4+torch250cu124", PATCHED]
