@@ -21,6 +21,7 @@ WIDEST = tl.constexpr(arguments.WIDEST_ROUNDED)
 KEY_MEANS, KEY_UNITS, VALUE_UNITS = map(tl.constexpr, range(3))
 TOP = tl.constexpr(256.0)  # the largest code of a value or a weight in float8
 ROUNDER = tl.constexpr(1.5 * 2**23)  # around it, a float32's low bits count in whole numbers
+ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
 class RoundedQueries(NamedTuple):
@@ -61,8 +62,9 @@ def finite(largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_int8(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    # The sum's low byte is the code, but where that is stored alone, ptxas converts the float instead.
-    return (x * over(127.0, largest) + ROUNDER - ROUNDER).to(tl.int8)
+    codes = (x * over(127.0, largest) + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
+    # Without an integer step, ptxas would take a store of the sum's low byte for a conversion of the float.
+    return tl.maximum(codes, -127).to(tl.int8)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from ninjaless.attention.kernels.arguments import AdditionalKeys, Copies, Rows, 
 from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.eight_bit import (
     ROUNDER,
+    ROUNDER_BITS,
     TOP,
     VALUE_UNITS,
     RoundedQueries,
@@ -30,7 +31,7 @@ def _rounded_scores(q: RoundedQueries, copies: Copies, slot: tl.tensor, size: tl
     channels, tokens = tl.arange(0, q.codes.shape[1])[:, None], tl.arange(0, size)[None, :]
     codes = copies.key_codes + slot.to(tl.int64) * (size * copies.key_width) + (tokens * copies.key_width + channels)
     # Added to its bits, the products come out as floats. A conversion would take sm_80 as long as the exponential.
-    start = tl.full([q.codes.shape[0], size], ROUNDER, tl.float32).to(tl.int32, bitcast=True)
+    start = tl.full([q.codes.shape[0], size], ROUNDER_BITS, tl.int32)
     products = tl.dot(q.codes, tl.load(codes, channels < copies.key_width, other=0), start, out_dtype=tl.int32)
     scales = q.scales * tl.load(copies.key_scales + slot)
     return tl.fma(products.to(tl.float32, bitcast=True), scales[:, None], (scales * -ROUNDER)[:, None])
