@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ninjaless
-from ninjaless.runtime.device import KNOWN_GPUS, rehearse
+from ninjaless.runtime.device import KNOWN_GPUS, TURING, rehearse
 from ninjaless.runtime.nvidia.binding import Packed
 from ninjaless.runtime.nvidia.launcher import check_layout
 
@@ -15,10 +15,11 @@ from ninjaless.runtime.nvidia.launcher import check_layout
 # `make test-fit` compiles for all.
 ARCHS = tuple(KNOWN_GPUS) if os.environ.get("NINJALESS_TEST_EVERY_ARCH") else (89, 90, 100)
 each_arch = pytest.mark.parametrize("arch", ARCHS)
+GPUS = KNOWN_GPUS | {TURING.arch: TURING}  # which takes only the CUDA C++ kernels
 
 
 def planned_launches(arch, function, *arguments, path=None):
-    with ninjaless.force_path(path), rehearse(KNOWN_GPUS[arch]) as launches:
+    with ninjaless.force_path(path), rehearse(GPUS[arch]) as launches:
         function(*arguments)
     return launches
 
@@ -35,7 +36,7 @@ def training_launches(arch, function, *inputs, path=None):
 
 def loadable_cubin(arch, launch):
     """Raises if the card could not run it, or would misread its arguments."""
-    cubin = (packed := Packed(launch)).cubin(KNOWN_GPUS[arch])
+    cubin = (packed := Packed(launch)).cubin(GPUS[arch])
     check_layout(cubin.image, cubin.symbol, packed.parameters(cubin))
     return cubin
 

@@ -8,7 +8,10 @@ from numpy import index_exp as index
 import ninjaless
 from ninjaless.attention import neighborhood_attention, nn, sliding_tile_attention
 from ninjaless.attention.backends.flash.hopper import _CONFIGS
+from ninjaless.attention.backends.small_window import strip_config
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.unfused import neighborhood_scores
+from ninjaless.runtime.device import gpu_of
 from tests.accuracy import assert_as_good_as_pytorch, worst_row_error
 from tests.attention import reference
 from tests.attention.golden import golden_cases
@@ -51,12 +54,16 @@ def test_hopper_kernels(kind, seed, monkeypatch):
         kind(seed, HALVES[seed % 2], "cuda", tokens=4000, for_hopper=True).check()
 
 
-@pytest.mark.usefixtures("hopper")  # cards with less shared memory leave some of these to the portable kernel
 @pytest.mark.parametrize("seed", range(34))
 def test_small_window_kernel(seed):
     dims = {"dims": (128,)} if seed >= 30 else {}
+    gpu = gpu_of(torch.device("cuda", 0))
+    problem = small_window_problem(seed, HALVES[seed % 2] if gpu.arch >= 80 else torch.float16, "cuda", **dims)
+    axes = tuple(Axis(99, extent) for extent in problem.settings["kernel_size"])
+    if not gpu.has_large_shared_memory and not strip_config(gpu, Neighborhood(axes), problem.tensors["q"].shape[-1]):
+        pytest.skip("this card's shared memory cannot hold the window")
     with ninjaless.force_path("cuda"):
-        small_window_problem(seed, HALVES[seed % 2], "cuda", **dims).check(gradients=seed < 6)
+        problem.check(gradients=seed < 6)
 
 
 @pytest.mark.parametrize(("dim", "dilation"), [(32, 1), (96, 1), (192, 1), (256, 1), (128, 2)])

@@ -18,7 +18,7 @@ from ninjaless.runtime import paths
 from ninjaless.runtime.arguments import Launch
 from ninjaless.runtime.nvidia import nvrtc
 
-OLDEST_ARCH = 80
+OLDEST_ARCH = 80  # for Triton's tensor cores, and for bfloat16
 OLDEST_TRITON = (3, 3)
 OLDEST_GLUON = (3, 6)
 
@@ -44,6 +44,11 @@ class Gpu(NamedTuple):
         """As data-center GPUs have since Hopper."""
         return self.shared_memory >= 200 * 1024
 
+    @property
+    def has_only_mma_sync(self) -> bool:
+        """Whether each warp multiplies alone, from its registers: up to Ada, and on every GeForce card."""
+        return not 90 <= self.arch < 120
+
 
 # One card of each architecture, to compile for where there is none.
 KNOWN_GPUS = {
@@ -57,6 +62,9 @@ KNOWN_GPUS = {
         Gpu(120, 99 * 1024, 170),
     )
 }
+
+
+TURING = Gpu(75, 64 * 1024, 40)  # the oldest that any kernel takes
 
 
 class Rehearsal(NamedTuple):
@@ -93,7 +101,7 @@ def _gpu_of(device: torch.device) -> Gpu:
     if not AS_ARCH:
         return gpu
     # From sm_90 on, PTX uses instructions that only its own generation has.
-    older = {str(arch): known for arch, known in KNOWN_GPUS.items() if arch < min(gpu.arch, 90)}
+    older = {str(known.arch): known for known in (TURING, *KNOWN_GPUS.values()) if known.arch < min(gpu.arch, 90)}
     older = {name: known for name, known in older.items() if known.shared_memory <= gpu.shared_memory}
     if AS_ARCH not in older:
         raise ValueError(f"{AS_ARCH_VARIABLE} is {AS_ARCH!r}; on this GPU use one of {list(older)}, or unset it")
@@ -130,8 +138,8 @@ def _launch_obstacle(device: torch.device) -> str | None:
     if torch.version.hip:
         return "kernels need an NVIDIA GPU and this torch is built for ROCm"
     major, minor = torch.cuda.get_device_capability(device)
-    if 10 * major + minor < OLDEST_ARCH:
-        return f"kernels need sm_{OLDEST_ARCH} (Ampere) or later and this GPU is sm_{major}{minor}"
+    if 10 * major + minor < TURING.arch:
+        return f"kernels need sm_{TURING.arch} (Turing) or later and this GPU is sm_{major}{minor}"
     try:
         importlib.import_module("cuda.bindings.driver")
     except ImportError:
@@ -151,18 +159,24 @@ def cuda_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def own_cuda_obstacle(device: torch.device) -> str | None:
+def own_cuda_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """The same for ninjaless's own, which use instructions that came with CUDA 12."""
-    if isinstance(paths.dry_run.get(), Rehearsal):
-        return None
-    if obstacle := cuda_obstacle(device):
-        return obstacle
-    return None if nvrtc.toolkit().version >= (12, 0) else "this kernel needs a torch built for CUDA 12 or later"
+    if not isinstance(paths.dry_run.get(), Rehearsal):
+        if obstacle := cuda_obstacle(device):
+            return obstacle
+        if nvrtc.toolkit().version < (12, 0):
+            return "this kernel needs a torch built for CUDA 12 or later"
+    if dtype == torch.bfloat16 and gpu_of(device).arch < OLDEST_ARCH:
+        return "this GPU has no bfloat16 tensor cores; use float16"
+    return None
 
 
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on this device, or None if they can."""
-    return None if isinstance(paths.dry_run.get(), Rehearsal) else _triton_obstacle(device)
+    is_rehearsal = isinstance(paths.dry_run.get(), Rehearsal)
+    if (is_rehearsal or not _launch_obstacle(device)) and (arch := gpu_of(device).arch) < OLDEST_ARCH:
+        return f"this kernel needs sm_{OLDEST_ARCH} (Ampere) or later and this GPU is sm_{arch}"
+    return None if is_rehearsal else _triton_obstacle(device)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +26,7 @@ class SmallWindow:
 
     def obstacle(self, problem: Problem, sample: Buffers) -> str | None:
         pattern, query, dim = problem.pattern, sample.query, sample.query.shape[-1]
-        if obstacle := device.own_cuda_obstacle(query.device):
+        if obstacle := device.own_cuda_obstacle(query.device, query.dtype):
             return obstacle
         streamed = query, sample.key, sample.value
         if not isinstance(pattern, Neighborhood) or len(pattern.axes) != 2 or sample.additional_keys is not None:
@@ -62,6 +63,10 @@ class StripConfig(NamedTuple):
         return self.warps_y * self.warps_x
 
     @property
+    def warps_per_sm(self) -> int:
+        return self.resident_blocks * self.warps
+
+    @property
     def rows(self) -> int:
         """Rows of queries that a block takes at one step."""
         return self.warps_y * self.queries_y
@@ -89,16 +94,23 @@ def strip_config(gpu: Gpu, pattern: Neighborhood, dim: int) -> StripConfig | Non
     registers = (_keys_of_warp(pattern, queries_y) + dim) // 2 + _SPARE_REGISTERS
     if registers > _MOST_REGISTERS:
         return None
-    for columns in (16, 8):
-        warps_x = columns * queries_y // 16
-        warps_y = 1 if dim <= 32 and columns == 16 else max(4 // warps_x, 1)
-        least_rows = 2 * warps_y * queries_y + ys.kernel - 1
-        config = StripConfig(queries_y, warps_y, warps_x, ceil_div(least_rows, 8) * 8, 1)
+
+    def shaped(ring_multiple: int, columns: int, warps_y: int) -> StripConfig:
+        ring_rows = ceil_div(2 * warps_y * queries_y + ys.kernel - 1, ring_multiple) * ring_multiple
+        config = StripConfig(queries_y, warps_y, columns * queries_y // 16, ring_rows, 1)
         by_memory = (gpu.shared_memory + 1024) // (config.shared_memory(pattern, dim) + 1024)
-        resident = min(by_memory, 65536 // (32 * config.warps * registers), 4)
-        if resident * config.warps >= (8 if dim < 128 else 4):
-            return config._replace(resident_blocks=resident)
-    return None
+        return config._replace(resident_blocks=min(by_memory, 65536 // (32 * config.warps * registers), 4))
+
+    for columns in (16, 8):
+        config = shaped(8, columns, 1 if dim <= 32 and columns == 16 else max(4 // (columns * queries_y // 16), 1))
+        if config.warps_per_sm >= (8 if dim < 128 else 4):
+            return config
+    if gpu.has_large_shared_memory:
+        return None
+    # Such cards move far fewer bytes for each SM, so fewer warps keep up. A ring that is cut to fit has bank conflicts.
+    shapes = itertools.product((8, 1), (16, 8), (4, 2, 1))
+    best = max((shaped(*each) for each in shapes), key=lambda config: config.warps_per_sm)
+    return best if best.warps_per_sm >= (4 if gpu.arch >= device.OLDEST_ARCH else 1) else None
 
 
 def _segment_rows(gpu: Gpu, config: StripConfig, ys: Axis, walks: int) -> int:

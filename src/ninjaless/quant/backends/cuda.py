@@ -21,7 +21,7 @@ Operands = tuple[Operand, Operand, Operand, Operand | None, Operand | None, Oper
 
 
 def device_obstacle(sample: LinearInputs) -> str | None:
-    return sample.dtype_obstacle or device.own_cuda_obstacle(sample.x.device)
+    return sample.dtype_obstacle or device.own_cuda_obstacle(sample.x.device, sample.x.dtype)
 
 
 def layout_obstacle(kernel: str, layout: Layout, sample: LinearInputs) -> str | None:

@@ -34,8 +34,13 @@ __device__ float fast_exp2(float exponent) {
 template <class T>
 __device__ Pair pair(float low, float high) {
   Pair both;
+#if __CUDA_ARCH__ >= 800
   if constexpr (T::kBias == Half::kBias) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+#else
+  static_assert(T::kBias == Half::kBias, "Turing has no bfloat16");
+  asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }" : "=r"(both) : "f"(low), "f"(high));
+#endif
   return both;
 }
 
@@ -55,6 +60,12 @@ __device__ Pair multiply(Pair a, Pair b) { return fma<T>(a, b, twice(0x8000)); }
 
 template <class T>
 __device__ void mma(float (&c)[4], const Pair (&a)[4], const Pair (&b)[2]) {
+#if __CUDA_ARCH__ < 800
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+#else
 #define MMA(type)                                                                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                                \
@@ -62,4 +73,5 @@ __device__ void mma(float (&c)[4], const Pair (&a)[4], const Pair (&b)[2]) {
   if constexpr (T::kBias == Half::kBias) MMA("f16");
   else MMA("bf16");
 #undef MMA
+#endif
 }

@@ -44,11 +44,22 @@ __device__ void load_if(bool wanted, uint4 (&into)[2], const void* address) {
                  : "l"((const uint4*)address + i), "r"(int(wanted)));
 }
 
-// 16 bytes to shared memory, in the background.
+// 16 bytes to shared memory, in the background. Turing can only copy at once.
+#if __CUDA_ARCH__ >= 800
 __device__ void start_copy(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 __device__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kGroups>
+__device__ void finish_copies_but() { asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory"); }
+#else
+__device__ void start_copy(void* to, const void* from) { *static_cast<uint4*>(to) = *static_cast<const uint4*>(from); }
+__device__ void finish_copies() {}
+__device__ void end_group_of_copies() {}
+template <int kGroups>
+__device__ void finish_copies_but() {}
+#endif
 
 // Four 8 x 8 matrices of 16-bit numbers, as the tensor cores take them. Each lane gives the address of one row.
 template <bool kTransposed = false>
