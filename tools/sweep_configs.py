@@ -19,18 +19,26 @@ import torch
 
 import ninjaless
 from ninjaless import quant, sparse
-from ninjaless.attention import neighborhood_attention
-from ninjaless.attention.backends.flash.portable import Portable
+from ninjaless.attention import block_sparse_attention, dense_attention, neighborhood_attention
+from ninjaless.attention.backends.flash import portable_configs as attention_configs
 from ninjaless.attention.patterns import Config
 from ninjaless.bench import scans, timing
 from ninjaless.quant.backends import portable_configs
-from ninjaless.runtime.device import gpu_of, rehearse
+from ninjaless.runtime.device import AS_ARCH, gpu_of, rehearse
 from ninjaless.runtime.nvidia import binding
 from ninjaless.sparse.backends import configs as sparse_configs
 
+
+def listed(q, k, v):
+    lists = torch.rand(*q.shape[:2], 256, 256, device=q.device).topk(48).indices.sort().values
+    return block_sparse_attention(q, k, v, lists)
+
+
 WINDOWS = {
-    "small": ((256, 256), {"kernel_size": 9, "dilation": 8}),
-    "large": ((128, 128), {"kernel_size": 48, "stride": 16}),
+    "small": ((256, 256, 4), functools.partial(neighborhood_attention, kernel_size=9, dilation=8)),
+    "large": ((128, 128, 4), functools.partial(neighborhood_attention, kernel_size=48, stride=16)),
+    "dense": ((8448, 8), dense_attention),
+    "blocks": ((8, 256 * 64), listed),
 }
 
 
@@ -39,9 +47,9 @@ def training(function, *inputs):
 
 
 def attention_step(options, dims, device):
-    lengths, window = WINDOWS[options.window]
-    q, k, v = (torch.empty(1, *lengths, 4, dim, dtype=options.dtype, device=device) for dim in (dims[0], *dims))
-    return training(functools.partial(neighborhood_attention, **window), *(each.requires_grad_() for each in (q, k, v)))
+    shape, attend = WINDOWS[options.window]
+    q, k, v = (torch.empty(1, *shape, dim, dtype=options.dtype, device=device) for dim in (dims[0], *dims))
+    return training(attend, *(each.requires_grad_() for each in (q, k, v)))
 
 
 def quant_step(options, dims, device):
@@ -78,8 +86,8 @@ RULES = {
     "attention": Rule(
         attention_step,
         ("attend", "query_gradient", "key_gradients"),
-        Portable,
-        "config",
+        attention_configs,
+        "sizes",
         product(lambda block, n, stages: Config(block[0], n, block[1], stages), BLOCKS, (16, 32, 64), (2, 3)),
     ),
     "quant": Rule(
@@ -125,6 +133,8 @@ def compile_one(options, gpu, task):
     try:
         for launch in launches_of(rule, rule.step(options, dims, "cpu"), config, gpu, kernel):
             binding.Packed(launch).cubin(gpu)
+            if AS_ARCH:  # the driver assembles the PTX, and has a cache too
+                binding.bind(launch, torch.device("cuda", 0))
     except RuntimeError:
         return False
     return True
@@ -152,7 +162,7 @@ def sweep(options):
         times = {config: milliseconds(launches_of(rule, step, config, gpu, kernel), device) for *_, config in group}
         best, today = min(times.values()), times.pop(None, float("inf"))
         table = {
-            tuple(each for each in config if each): round(times[config] / best, 2)
+            config[: len(config) - len(config._field_defaults)]: round(times[config] / best, 2)
             for config in sorted(times, key=times.get)
         }
         print(f"{kernel} {dims[0]}x{dims[1]}: {best:.3f} ms, the rule takes {today / best:.2f}; {table}", flush=True)

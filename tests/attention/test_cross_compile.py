@@ -23,6 +23,7 @@ from ninjaless.attention import (
     pooling,
     sliding_tile_attention,
 )
+from ninjaless.attention.backends.flash import portable_configs
 from ninjaless.attention.backends.small_window import strip_config
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
@@ -128,11 +129,29 @@ def test_unfused_kernels(dtype, dim, arch):
 )
 def test_small_window_kernel(axis, dim, bias, arch, needs_nvrtc):
     if strip_config(KNOWN_GPUS[arch], Neighborhood((axis, axis)), dim) is None:
-        assert dim > 16
+        assert dim > 64
         assert not KNOWN_GPUS[arch].has_large_shared_memory
         pytest.skip("with little shared memory, the portable kernel takes this")
     (launch,) = planned_launches(arch, *neighborhood((axis, axis), torch.bfloat16, dim, bias=bias))
     assert loadable_cubin(arch, launch).symbol == "small_windows"
+
+
+@pytest.mark.parametrize("arch", [75, 86, 120])
+@pytest.mark.parametrize(("axis", "dim"), [(Axis(56, 7, dilation=4), 32), (Axis(128, 7), 64)], ids=["DiNAT", "HDiT"])
+def test_small_windows_in_little_shared_memory(axis, dim, arch, needs_nvrtc):
+    (launch,) = planned_launches(arch, *neighborhood((axis, axis), torch.float16, dim))
+    assert loadable_cubin(arch, launch).symbol == "small_windows"
+
+
+@pytest.mark.parametrize("case", ["tiles", "image"])
+def test_the_rule_knows_the_compiled_shared_memory(case, monkeypatch):
+    chosen, rule = [], portable_configs.config
+    monkeypatch.setattr(
+        portable_configs, "config", lambda *call: chosen.append((rule(*call), *call[2:])) or rule(*call)
+    )
+    launches = training_launches(89, *PORTABLE[case](), path="triton")
+    counted = {portable_configs.mma_sync_memory(*each) for each in chosen}
+    assert {loadable_cubin(89, launch).shared_memory for launch in launches} == counted
 
 
 @needs_gluon

@@ -67,6 +67,7 @@ class Walk(NamedTuple):
     stages: tl.constexpr
     registers: tl.constexpr
     is_aligned: tl.constexpr
+    panel_width: tl.constexpr
 
 
 class Triple(NamedTuple):

@@ -74,9 +74,14 @@ def local_maximum(softmax: Softmax, highest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def shares(total: tl.tensor) -> tl.tensor:
+    """The epilogue's division, as a column of factors. A row that saw no key stays zero."""
+    return tl.where(total == 0, 0.0, 1.0 / total)[:, None]
+
+
+@triton.jit
 def normalize(total: tl.tensor, weighted: tl.tensor) -> tl.tensor:
-    """The epilogue's division. A row that saw no key stays zero."""
-    return weighted * tl.where(total == 0, 0.0, 1.0 / total)[:, None]
+    return weighted * shares(total)
 
 
 @triton.jit

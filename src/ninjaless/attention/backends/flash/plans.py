@@ -115,9 +115,8 @@ def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
 
 def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
     settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages, config.registers
-    return Walk._make(
-        (*constants(*plan.functions), plan.arguments, plan.dropout, *constants(*settings, config.is_aligned))
-    )
+    last = constants(*settings, config.is_aligned, config.panel_width)
+    return Walk._make((*constants(*plan.functions), plan.arguments, plan.dropout, *last))
 
 
 class Addressing:

@@ -18,20 +18,27 @@ from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Queries,
 from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.dropout import dropout_rows, dropped_out
 from ninjaless.attention.kernels.portable.bias import mask_and_bias
+from ninjaless.attention.kernels.portable.panels import (
+    add_products,
+    load_panels,
+    over_channels,
+    store_panels,
+    times,
+    traceable,
+    zero_panels,
+)
 from ninjaless.attention.kernels.portable.products import product, raw_scores, row_products
 from ninjaless.attention.kernels.rows import Box, line, load, mask_past_edge, store
-from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, recompute_weights, store_delta, through_cap
+from ninjaless.attention.kernels.softmax import (
+    load_delta,
+    load_normalizer,
+    recompute_weights,
+    scaled,
+    store_delta,
+    through_cap,
+)
 from ninjaless.attention.kernels.tables import additional_count
 from ninjaless.runtime.arguments import Divisor
-
-
-@triton.jit
-def score_gradients(
-    scores: tl.tensor, normalizer: tl.tensor, delta: tl.tensor, out_grad: tl.tensor, v: tl.tensor, scale: Scale
-) -> tl.tensor:
-    """dS, with a row for each query."""
-    weights = recompute_weights(scores, normalizer[:, None], scale)
-    return weights * (row_products(out_grad, v) - delta[:, None])
 
 
 @triton.jit
@@ -43,21 +50,22 @@ def walk_query_gradient(
     key_head: tl.tensor,
     scale: Scale,
     per_query: tl.tuple,
-) -> tl.tensor:
-    """dS K over a block's walk. `per_query` holds its q, dO, normalizer and delta."""
+) -> tl.tuple:
+    """dS K over a block's walk, in panels. `per_query` holds its q and dO in panels, its normalizer and its delta."""
     q, out_grad, normalizer, delta = per_query
     rows, columns = tl.arange(0, walk.block_m), tl.arange(0, walk.block_n)
     bounds, row_terms = walk.row_bounds(walk, block, 0, rows), dropout_rows(walk, block, walk.own(walk, block, 0, rows))
-    total = tl.zeros(q.shape, tl.float32)
+    total = zero_panels(walk, keys.key)
     cursor = walk.start(walk, block)
     for _ in range(block.steps):
         box = walk.visited(walk, block, cursor, columns)
-        k, v = load(keys.key, block.batch, key_head, box), load(keys.value, block.batch, key_head, box)
-        raw = raw_scores(q, k, scale)
-        scores = mask_and_bias(walk, block, bounds, cursor, columns, bias, raw)
+        k = load_panels(walk, keys.key, block.batch, key_head, box)
+        v = load_panels(walk, keys.value, block.batch, key_head, box)
+        raw = scaled(over_channels(q, k), scale)
+        scores = traceable(walk, mask_and_bias(walk, block, bounds, cursor, columns, bias, raw), raw)
         weights = through_cap(recompute_weights(scores, normalizer[:, None], scale), raw, scale)
-        weight_grads = dropped_out(walk, row_terms, box, row_products(out_grad, v))
-        total = product(weights * (weight_grads - delta[:, None]), k, total)
+        weight_grads = dropped_out(walk, row_terms, box, over_channels(out_grad, v))
+        total = add_products(weights * (weight_grads - delta[:, None]), k, total)
         cursor = walk.advance(walk, block, cursor)
     return total
 
@@ -78,20 +86,24 @@ def query_gradient(
     block = walk.locate(walk, tl.program_id(0))
     batch, head, key_head = block.batch, block.head, divide(block.head, heads_per_key)[0]
     ours = walk.own(walk, block, 0, tl.arange(0, walk.block_m))
-    q, out_grad = load(queries.query, batch, head, ours), load(queries.out_grad, batch, head, ours)
+    q = load_panels(walk, queries.query, batch, head, ours)
+    out_grad = load_panels(walk, queries.out_grad, batch, head, ours)
     normalizer = load_normalizer(queries.lse, batch, head, ours)
-    delta = store_delta(queries.delta, lse_grad, batch, head, ours, load(out, batch, head, ours), out_grad)
+    whole_grad = out_grad[0] if len(out_grad) == 1 else load(queries.out_grad, batch, head, ours)
+    delta = store_delta(queries.delta, lse_grad, batch, head, ours, load(out, batch, head, ours), whole_grad)
     total = walk_query_gradient(walk, block, keys, bias, key_head, scale, (q, out_grad, normalizer, delta))
 
     if additional.present:
         count = additional_count(additional, batch)
         for step in range(tl.cdiv(count, walk.block_n)):
             box = line(step * walk.block_n, count, tl.arange(0, walk.block_n))
-            k, v = load(additional.key, batch, key_head, box), load(additional.value, batch, key_head, box)
-            scores = mask_past_edge(box, raw_scores(q, k, scale))
-            total = product(score_gradients(scores, normalizer, delta, out_grad, v, scale), k, total)
+            k = load_panels(walk, additional.key, batch, key_head, box)
+            v = load_panels(walk, additional.value, batch, key_head, box)
+            scores = mask_past_edge(box, scaled(over_channels(q, k), scale))
+            weights = recompute_weights(scores, normalizer[:, None], scale)
+            total = add_products(weights * (over_channels(out_grad, v) - delta[:, None]), k, total)
 
-    store(query_grad, batch, head, ours, total * scale.whole)
+    store_panels(walk, query_grad, batch, head, ours, times(total, scale.whole))
 
 
 @triton.jit
@@ -119,27 +131,27 @@ def key_gradients(
     batch, head, key_head = block.batch, block.head, divide(block.head, heads_per_key)[0]
     ours = walk.own(walk, block, 0, rows)
     bounds, row_terms = walk.row_bounds(walk, block, 0, rows), dropout_rows(walk, block, ours)
-    k, v = load(keys.key, batch, key_head, ours), load(keys.value, batch, key_head, ours)
+    k, v = load_panels(walk, keys.key, batch, key_head, ours), load_panels(walk, keys.value, batch, key_head, ours)
 
-    totals = _no_gradients(walk.block_m, grads)
+    key_total, value_total = zero_panels(walk, grads.key), zero_panels(walk, grads.value)
     cursor = walk.start(walk, block)
     for _ in range(block.steps):
         box = walk.visited(walk, block, cursor, columns)
-        q = load(queries.query, batch, head, box)
-        raw = raw_scores(k, q, scale)
-        scores = mask_and_bias(walk, block, bounds, cursor, columns, bias, raw)
-        out_grad = load(queries.out_grad, batch, head, box)
+        q = load_panels(walk, queries.query, batch, head, box)
+        raw = scaled(over_channels(k, q), scale)
+        scores = traceable(walk, mask_and_bias(walk, block, bounds, cursor, columns, bias, raw), raw)
+        out_grad = load_panels(walk, queries.out_grad, batch, head, box)
         weights = recompute_weights(scores, _as_row(load_normalizer(queries.lse, batch, head, box)), scale)
-        value_total = product(dropped_out(walk, row_terms, box, weights), out_grad, totals.value)
-        weight_grads = dropped_out(walk, row_terms, box, row_products(v, out_grad))
+        value_total = add_products(dropped_out(walk, row_terms, box, weights), out_grad, value_total)
+        weight_grads = dropped_out(walk, row_terms, box, over_channels(v, out_grad))
         weight_grads -= _as_row(load_delta(queries.delta, batch, head, box))
-        totals = Keys(product(through_cap(weights, raw, scale) * weight_grads, q, totals.key), value_total)
+        key_total = add_products(through_cap(weights, raw, scale) * weight_grads, q, key_total)
         cursor = walk.advance(walk, block, cursor)
 
     if grads.key.data is not None:  # the compiler drops all the work for one that is not stored
-        store(grads.key, batch, head, ours, totals.key * scale.whole)
+        store_panels(walk, grads.key, batch, head, ours, times(key_total, scale.whole))
     if grads.value.data is not None:
-        store(grads.value, batch, head, ours, totals.value)
+        store_panels(walk, grads.value, batch, head, ours, value_total)
 
 
 @triton.jit

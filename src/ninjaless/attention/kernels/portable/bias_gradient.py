@@ -13,11 +13,10 @@ import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import Keys, Queries, Rows, Scale, Triple, Walk
 from ninjaless.attention.kernels.division import divide
-from ninjaless.attention.kernels.portable.backward import score_gradients
 from ninjaless.attention.kernels.portable.bias import add_bias
-from ninjaless.attention.kernels.portable.products import raw_scores
+from ninjaless.attention.kernels.portable.products import raw_scores, row_products
 from ninjaless.attention.kernels.rows import Box, load
-from ninjaless.attention.kernels.softmax import load_delta, load_normalizer
+from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, recompute_weights
 from ninjaless.attention.kernels.walks.boxes import Axis, Span, edge, join, offsets_on
 from ninjaless.runtime.arguments import Divisor
 
@@ -27,6 +26,15 @@ class Shifts(NamedTuple):
 
     first: tl.tensor
     places: Divisor
+
+
+@triton.jit
+def score_gradients(
+    scores: tl.tensor, normalizer: tl.tensor, delta: tl.tensor, out_grad: tl.tensor, v: tl.tensor, scale: Scale
+) -> tl.tensor:
+    """dS, with a row for each query."""
+    weights = recompute_weights(scores, normalizer[:, None], scale)
+    return weights * (row_products(out_grad, v) - delta[:, None])
 
 
 @triton.jit

@@ -9,9 +9,17 @@ from ninjaless.attention.kernels.arguments import AdditionalKeys, Keys, Rows, Sc
 from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.dropout import dropout_rows, dropped_out
 from ninjaless.attention.kernels.portable.bias import mask_and_bias
-from ninjaless.attention.kernels.portable.products import product, raw_scores
-from ninjaless.attention.kernels.rows import addresses, line, load, mask_past_edge, store
-from ninjaless.attention.kernels.softmax import LOWEST, Softmax, log_sum_exp, normalize, online_softmax_step
+from ninjaless.attention.kernels.portable.panels import (
+    add_products,
+    load_panels,
+    over_channels,
+    store_panels,
+    times,
+    traceable,
+    zero_panels,
+)
+from ninjaless.attention.kernels.rows import addresses, line, mask_past_edge
+from ninjaless.attention.kernels.softmax import LOWEST, Softmax, log_sum_exp, online_softmax_step, scaled, shares
 from ninjaless.attention.kernels.tables import additional_count
 from ninjaless.runtime.arguments import Divisor
 
@@ -34,28 +42,29 @@ def attend(
     queries = walk.own(walk, block, 0, rows)
     bounds = walk.row_bounds(walk, block, 0, rows)
     row_terms = dropout_rows(walk, block, queries)
-    q = load(query, block.batch, block.head, queries)
+    q = load_panels(walk, query, block.batch, block.head, queries)
 
     softmax = Softmax(tl.full([walk.block_m], LOWEST, tl.float32), tl.zeros([walk.block_m], tl.float32))
-    weighted = tl.zeros([walk.block_m, out.padded_width], tl.float32)
+    weighted = zero_panels(walk, out)
     cursor = walk.start(walk, block)
     for _ in range(block.steps):
         box = walk.visited(walk, block, cursor, columns)
-        scores = raw_scores(q, load(keys.key, block.batch, key_head, box), scale)
-        softmax, weights, decay = online_softmax_step(
-            softmax, mask_and_bias(walk, block, bounds, cursor, columns, bias, scores), scale
-        )
+        raw = scaled(over_channels(q, load_panels(walk, keys.key, block.batch, key_head, box)), scale)
+        scores = traceable(walk, mask_and_bias(walk, block, bounds, cursor, columns, bias, raw), raw)
+        softmax, weights, decay = online_softmax_step(softmax, scores, scale)
         weights = dropped_out(walk, row_terms, box, weights)
-        weighted = product(weights, load(keys.value, block.batch, key_head, box), weighted * decay[:, None])
+        v = load_panels(walk, keys.value, block.batch, key_head, box)
+        weighted = add_products(weights, v, times(weighted, decay[:, None]))
         cursor = walk.advance(walk, block, cursor)
 
     if additional.present:
         count = additional_count(additional, block.batch)
         for step in range(tl.cdiv(count, walk.block_n)):
             box = line(step * walk.block_n, count, columns)
-            scores = raw_scores(q, load(additional.key, block.batch, key_head, box), scale)
+            scores = scaled(over_channels(q, load_panels(walk, additional.key, block.batch, key_head, box)), scale)
             softmax, weights, decay = online_softmax_step(softmax, mask_past_edge(box, scores), scale)
-            weighted = product(weights, load(additional.value, block.batch, key_head, box), weighted * decay[:, None])
+            v = load_panels(walk, additional.value, block.batch, key_head, box)
+            weighted = add_products(weights, v, times(weighted, decay[:, None]))
 
-    store(out, block.batch, block.head, queries, normalize(softmax.total, weighted))
+    store_panels(walk, out, block.batch, block.head, queries, times(weighted, shares(softmax.total)))
     tl.store(addresses(lse, block.batch, block.head, queries), log_sum_exp(softmax, scale), queries.real)

@@ -16,6 +16,7 @@ import triton.language as tl
 from ninjaless.attention.kernels.arguments import Keys, Queries, Rows, Scale, Walk
 from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.portable.backward import walk_query_gradient
+from ninjaless.attention.kernels.portable.panels import load_panels, store_panels, times
 from ninjaless.attention.kernels.rows import addresses, load, store
 from ninjaless.attention.kernels.softmax import load_delta, load_normalizer, store_delta
 from ninjaless.runtime.arguments import Divisor
@@ -120,8 +121,9 @@ def finish_query_gradient(
     if is_precise:
         store(query_grad, batch, head, ours, total * scale.whole)
     else:
-        q, out_grad = load(queries.query, batch, head, ours), load(queries.out_grad, batch, head, ours)
+        q = load_panels(walk, queries.query, batch, head, ours)
+        out_grad = load_panels(walk, queries.out_grad, batch, head, ours)
         scalars = load_normalizer(queries.lse, batch, head, ours), load_delta(queries.delta, batch, head, ours)
         key_head = divide(head, heads_per_key)[0]
         afresh = walk_query_gradient(walk, block, keys, bias, key_head, scale, (q, out_grad, scalars[0], scalars[1]))
-        store(query_grad, batch, head, ours, afresh * scale.whole)
+        store_panels(walk, query_grad, batch, head, ours, times(afresh, scale.whole))
