@@ -1,13 +1,16 @@
 """Every kernel, from real plans, for every architecture."""
 
+import itertools
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 from ninjaless.quant.backends.portable import OLDEST_FLOAT8_ARCH
-from ninjaless.quant.formats import FORMATS
-from tests.compiling import assert_fit_for, each_arch, loadable_cubin, planned_launches
+from ninjaless.quant.backends.tiled import tiled_config
+from ninjaless.quant.formats import FORMATS, Layout
+from tests.compiling import GPUS, assert_fit_for, each_arch, loadable_cubin, planned_launches
 from tests.quant.problems import HALVES, Problem, layer_of, random_problem
 
 
@@ -28,6 +31,28 @@ def test_decode(arch, needs_nvrtc):
             Problem(format, (1, 16, 32)[(index // 2 + index) % 3], 8192, depth, HALVES[(index + arch // 2) % 2]),
         )
         loadable_cubin(arch, launch)
+
+
+@pytest.mark.parametrize(
+    ("arch", "problem", "symbols"),
+    [
+        (75, Problem("int4", 16, 8192, 8192, torch.float16), ["decode"]),
+        (75, Problem("float8_e4m3fn", 4096, 4096, 4096, torch.float16), ["tiled_matmul"]),
+        (80, Problem("int8", 256, 14336, 576), ["tiled_matmul"]),
+        (89, Problem("int4", 33, 8192, 8192), ["tiled_matmul", "finish_splits"]),
+    ],
+    ids=str,
+)
+def test_older_cards(arch, problem, symbols, needs_nvrtc):
+    assert [loadable_cubin(arch, launch).symbol for launch in launches_of(arch, None, problem)] == symbols
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_two_tiled_blocks_fit_every_sm(format):
+    layer = layer_of(Problem(format, 0, 512, 512), "meta")
+    layout = Layout.of(layer.encoded, *layer.matrix)
+    for gpu, rows in itertools.product(GPUS.values(), range(33, 300, 7)):
+        assert 2 * (tiled_config(gpu, layout, rows).shared_memory(layout) + 1024) <= gpu.shared_memory + 1024
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -26,10 +26,14 @@ def arch():
     return gpu_of(torch.device("cuda", 0)).arch
 
 
+def halves():
+    return HALVES if arch() >= 80 else HALVES[:1]
+
+
 @pytest.mark.parametrize("seed", range(36))
 def test_decode_kernel(seed):
     problem = random_problem(
-        seed, (1, 3, 8, 9, 16, 17, 32), HALVES, (256, 1152, 2048, 576, 320, 160, 48, 1040, 4096), (4, 100, 264, 13000)
+        seed, (1, 3, 8, 9, 16, 17, 32), halves(), (256, 1152, 2048, 576, 320, 160, 48, 1040, 4096), (4, 100, 264, 13000)
     )
     with ninjaless.force_path("cuda"), torch.no_grad():
         layer = layer_of(problem, "cuda")
@@ -43,6 +47,17 @@ def test_hopper_kernel(seed):
     depths, channels = (128, 256, 1152, 2048, 576, 320, 160, 2880, 4096), (16, 48, 272, 1024, 13008)
     with ninjaless.force_path("hopper"):
         check(random_problem(seed, (1, 17, 64, 65, 128, 190, 256, 300, 512), HALVES, depths, channels), "cuda")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_tiled_kernel(seed):
+    if not gpu_of(torch.device("cuda", 0)).has_only_mma_sync:
+        pytest.skip("needs an older card, or NINJALESS_AS_ARCH")
+    depths, channels = (48, 128, 1152, 2048, 576, 320, 160, 1040, 2880, 4096), (4, 100, 264, 1024, 13000)
+    problem = random_problem(seed, (33, 64, 65, 128, 190, 256), halves(), depths, channels)
+    layer, x = layer_of(problem, "cuda"), torch.randn(problem.rows, problem.depth, device="cuda").to(problem.dtype)
+    assert ninjaless.which_path(layer, x).path == "cuda"
+    assert_right(layer, x)
 
 
 @pytest.mark.parametrize("rows", [1, 64])
@@ -81,7 +96,7 @@ def test_triton_kernels(seed):
 @pytest.mark.parametrize("format", ["int2", "int4", "int8", "float8_e4m3fn"])
 def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
     layer = layer_of(Problem(format, 0, 8192, 8192), "cuda")
-    middle = "hopper" if arch() == 90 else "triton"
+    middle = {90: "hopper", 100: "triton"}.get(arch(), "cuda")
     for rows, path in ((1, "cuda"), (16, "cuda"), (64, middle), (128, middle), (256, middle), (4096, "triton")):
         x = torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda")
         assert ninjaless.which_path(layer, x).path == path

@@ -74,6 +74,9 @@ def _quant(has_hopper):
     yield "triton", checking("float8_e5m2", 300, 7, 131, torch.float32)
     if gpu_of(torch.device("cuda", 0)).arch >= 89:
         yield "triton", checking("int8", 131, 100, 131, check=quant.check_float8)
+    if gpu_of(torch.device("cuda", 0)).has_only_mma_sync:
+        yield "cuda", checking("int4", 70, 100, 1120)
+        yield "cuda", checking("int8", 40, 100, 208)
     if has_hopper:
         yield "hopper", checking("int4", 70, 88, 2400)
 
@@ -97,7 +100,9 @@ KERNELS = {
         "small_windows append_to_cache merge_splits find_extremes start_query_sums all_gradients finish_query_gradient "
         "choose_blocks pool_blocks spread_rows survey_channels choose_units round_keys attend_8bit"
     ),
-    "quant": "decode hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul",
+    "quant": (
+        "decode tiled_matmul finish_splits hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul"
+    ),
     "sparse": (
         "insert look_up arrange number_readers numbered_cells gather_matmul scatter_matmul multiply_splits sum_splits"
     ),

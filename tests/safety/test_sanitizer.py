@@ -17,7 +17,12 @@ READ_OF_ROLE = re.compile(r"Race reported between Read access at (attend(?:_8bit
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_every_kernel_is_clean(tool, family):
+@pytest.mark.parametrize("arch", ["", 89])
+def test_every_kernel_is_clean(arch, tool, family, request):
+    if arch:
+        request.getfixturevalue("hopper")
+        if family != "quant":
+            pytest.skip("only quantized layers have kernels that Hopper does not take")
     sanitizer = shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"]))
     if not sanitizer:
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
@@ -25,7 +30,7 @@ def test_every_kernel_is_clean(tool, family):
     # Libraries probe the driver with calls that fail, which is no fault of memory.
     options = "--tool", tool, "--report-api-errors", "no"
     command = [sanitizer, *options, *ours, sys.executable, "-m", every_kernel.__name__, family]
-    settings = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    settings = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1, NINJALESS_AS_ARCH=arch)
     result = subprocess.run(command, env=settings, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr.split("frame #")[0]
     excused = len(READ_OF_ROLE.findall(result.stdout))
@@ -56,4 +61,6 @@ def test_those_problems_reach_every_kernel(family):
         every_kernel.run([{family!r}])
         print(*sorted(symbols))
     """
-    assert run_python(code).split() == sorted(every_kernel.KERNELS[family].split())
+    archs = ["", 89] if family == "quant" else [""]  # its tiled kernel is for older cards
+    reached = {name for arch in archs for name in run_python(code, NINJALESS_AS_ARCH=arch).split()}
+    assert sorted(reached) == sorted(every_kernel.KERNELS[family].split())

@@ -1,10 +1,13 @@
-"""The backend for a few rows, as in decoding a token: a CUDA C++ kernel that is bound by reading the codes."""
+"""The backend for a few rows, as in decoding a token: a CUDA C++ kernel that is bound by reading the codes.
+
+More rows go on to `tiled.py`'s kernel, under the same path.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ninjaless.quant.backends import LinearInputs, Multiply, Product, cuda
+from ninjaless.quant.backends import LinearInputs, Multiply, Product, cuda, tiled
 from ninjaless.quant.formats import Layout
 from ninjaless.runtime.arguments import CudaKernel, Launch
 from ninjaless.runtime.device import Gpu, gpu_of
@@ -22,7 +25,7 @@ class Decode:
         if obstacle := cuda.device_obstacle(sample):
             return obstacle
         if product.rows > MOST_ROWS:
-            return f"the decode kernel takes at most {MOST_ROWS} rows"
+            return tiled.obstacle(product, sample)
         if obstacle := cuda.layout_obstacle("decode", product.layout, sample):
             return obstacle
         if decode_config(gpu_of(sample.x.device), product.layout, product.rows) is None:
@@ -30,7 +33,7 @@ class Decode:
         return None
 
     def prepare(self, product: Product, sample: LinearInputs) -> Multiply:
-        return cuda.prepare(_decode, product, sample)
+        return tiled.prepare(product, sample) if product.rows > MOST_ROWS else cuda.prepare(_decode, product, sample)
 
 
 DECODE = Decode()

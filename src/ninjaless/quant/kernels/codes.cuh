@@ -16,6 +16,8 @@ __device__ unsigned select(unsigned word, unsigned mask, unsigned rest) {
   return result;
 }
 
+__device__ unsigned word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
 // Bytes 0 and 2, as two signed 16-bit integers.
 __device__ Pair sign_extended(unsigned word) {
   Pair both;
@@ -42,6 +44,36 @@ __device__ Pair weights(unsigned word, int plane, Affine affine) {
     return Input::kBias == Half::kBias ? moved : multiply<Input>(moved, twice(power_of_two<Input>(Input::kBias - Half::kBias)));
   }
 }
+
+// The scales and shifts of a thread's channels. The 4 threads that share those read one run each, 4 runs ahead.
+template <int kChannels>
+struct Affines {
+  static constexpr int kRun = GROUP == IN_FEATURES || GROUP % 128 == 0 ? 128 : GROUP % 64 == 0 ? 64 : 32;  // within a group
+  const Scale *scale, *shift;
+  int channel[kChannels];
+  Scale coming[kChannels][2];
+  Pair held[kChannels];
+
+  __device__ void fetch(int k) {
+    const int group = min((k + threadIdx.x % 4 * kRun) / GROUP, kGroups - 1);
+#pragma unroll
+    for (int o = 0; o < kChannels; ++o)
+      coming[o][0] = scale[size_t(channel[o]) * kGroups + group], coming[o][1] = shift[size_t(channel[o]) * kGroups + group];
+  }
+  // For the place `done + ahead` from the first `fetch`. A warp shares `done`, which must stop at every fourth run's start.
+  __device__ void advance(Affine (&affine)[kChannels], int first, unsigned done, unsigned ahead = 0) {
+    if (done % (4 * kRun) == 0) {
+#pragma unroll
+      for (int o = 0; o < kChannels; ++o) held[o] = pair<Input>(widen(coming[o][0]), -widen(coming[o][1]));
+      fetch(first + done + 4 * kRun);
+    }
+#pragma unroll
+    for (int o = 0; o < kChannels; ++o) {
+      const Pair both = __shfl_sync(~0u, held[o], (done + ahead) / kRun % 4, 4);
+      affine[o] = {__byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232)};
+    }
+  }
+};
 
 // What is left to do to a channel's sums.
 struct Finish {

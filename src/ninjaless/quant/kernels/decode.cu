@@ -22,8 +22,6 @@ struct Stage {
   uint4 codes[BYTE_TILES], x[ROW_TILES][2];
 };
 
-__device__ unsigned word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-
 extern "C" __global__ __launch_bounds__(kThreads, RESIDENT_BLOCKS) void decode(
     const Input* x, const unsigned char* codes, const Scale* scale, const Scale* shift, const Bias* bias, Input* y,
     int rows, int channels, int plane_channels) {

@@ -51,35 +51,6 @@ struct alignas(1024) Shared {
   Ring<CODE_STAGES> codes;
 };
 
-// The scales and shifts of a thread's two channels. The 4 threads that share those read one run each, 4 runs ahead.
-struct Affines {
-  static constexpr int kRun = GROUP == IN_FEATURES || GROUP % 128 == 0 ? 128 : GROUP % 64 == 0 ? 64 : 32;  // within a group
-  const Scale *scale, *shift;
-  int channel[2];
-  Scale coming[2][2];
-  Pair held[2];
-
-  __device__ void fetch(int k) {
-    const int group = min((k + threadIdx.x % 4 * kRun) / GROUP, kGroups - 1);
-#pragma unroll
-    for (int o = 0; o < 2; ++o)
-      coming[o][0] = scale[size_t(channel[o]) * kGroups + group], coming[o][1] = shift[size_t(channel[o]) * kGroups + group];
-  }
-  // Call it at the start of each run; `done` counts from the first `fetch`.
-  __device__ void advance(Affine (&affine)[2], int first, unsigned done) {
-    if (done % (4 * kRun) == 0) {
-#pragma unroll
-      for (int o = 0; o < 2; ++o) held[o] = pair<Input>(widen(coming[o][0]), -widen(coming[o][1]));
-      fetch(first + done + 4 * kRun);
-    }
-#pragma unroll
-    for (int o = 0; o < 2; ++o) {
-      const Pair both = __shfl_sync(~0u, held[o], done / kRun % 4, 4);
-      affine[o] = {__byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232)};
-    }
-  }
-};
-
 extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SPLITS, 1, 1) void hopper_matmul(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes, const Scale* scale, const Scale* shift,
     const Bias* bias, Input* y, int rows, int channels) {
@@ -112,7 +83,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
     auto plane = [&](int o) { return (2 * warp + o) % kPlanes; };
     auto channel_at = [&](int plane, int byte_row) { return plane * plane_channels + min(first_byte_row + byte_row, plane_channels - 1); };
 
-    Affines affines{scale, shift, {channel_at(plane(0), byte_row(0)), channel_at(plane(1), byte_row(1))}};
+    Affines<2> affines{scale, shift, {channel_at(plane(0), byte_row(0)), channel_at(plane(1), byte_row(1))}};
     if (kAffine) affines.fetch(first);
     Affine affine[2] = {};
     float sums[BLOCK_M / 64][32] = {};
@@ -127,7 +98,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
 #pragma unroll
         for (int slice = 0; slice < 4; ++slice) {
           const int k = 64 * half + 16 * slice;
-          if (kAffine && k % Affines::kRun == 0) affines.advance(affine, first, step * kStep + k);
+          if (kAffine && k % affines.kRun == 0) affines.advance(affine, first, step * kStep + k);
 #pragma unroll
           for (int o = 0; o < 2; ++o) {
             auto codes = reinterpret_cast<const unsigned short*>(&stored[byte_row(o)][k ^ 16 * line]) + quarter;
