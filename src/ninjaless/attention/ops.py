@@ -13,6 +13,7 @@ from ninjaless.attention.backends import Backend, Problem, Scoring, TrainingBack
 from ninjaless.attention.backends.flash import eight_bit
 from ninjaless.attention.backends.flash.hopper import HOPPER
 from ninjaless.attention.backends.flash.portable import PORTABLE
+from ninjaless.attention.backends.memory_efficient import MEMORY_EFFICIENT
 from ninjaless.attention.backends.pytorch import PYTORCH
 from ninjaless.attention.backends.small_window import SMALL_WINDOW
 from ninjaless.attention.buffers import GRADIENTS, INPUTS, Buffers
@@ -76,7 +77,10 @@ def _backend_for(problem: Problem, sample: Buffers, backends: Sequence[Chosen]) 
     if problem.scoring.precision == "8bit":  # then this is a forward pass
         order = cast(list[Chosen], eight_bit.before(order, problem, sample))
     chosen = device.choose(order, sample.query.device, problem, sample)
-    return chosen if sample.query.numel() and sample.key.numel() else by_path["torch"]
+    if not sample.query.numel() or not sample.key.numel():
+        return by_path["torch"]
+    is_fallback = chosen.path == "torch" != paths.override  # forced, that path is the float32 reference
+    return cast(Chosen, MEMORY_EFFICIENT) if is_fallback and not MEMORY_EFFICIENT.obstacle(problem, sample) else chosen
 
 
 def _in_pytorch(compute: Callable[..., dict[str, Tensor]], problem: Problem, buffers: Buffers) -> Buffers:

@@ -209,6 +209,28 @@ def traced_frame() -> tuple[bool, object]:
         return False, None
 
 
+def _aten(name: str, parameters: str) -> Any:
+    """An op whose first parameters are still these."""
+    names = parameters.split()
+    return _private(
+        f"ops.aten.{name}.default", lambda op: [a.name for a in op._schema.arguments][: len(names)] == names
+    )
+
+
+# The kernels behind `scaled_dot_product_attention` that give and take an lse. Without them, attention's PyTorch path
+# multiplies in float32.
+_EFFICIENT = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+efficient_attention = _aten(
+    "_efficient_attention_forward",
+    f"query key value bias {_EFFICIENT} dropout_p custom_mask_type compute_log_sumexp scale",
+)
+efficient_attention_backward = _aten(
+    "_efficient_attention_backward",
+    f"grad_out_ query key value bias out {_EFFICIENT} logsumexp dropout_p philox_seed philox_offset custom_mask_type "
+    "bias_requires_grad scale num_splits_key",
+)
+
+
 def gluon_source() -> Any:
     """The class that `triton.compile` takes for a Gluon kernel. Without it, the portable kernels run."""
     try:

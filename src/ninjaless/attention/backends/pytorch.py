@@ -25,18 +25,16 @@ class PyTorch:
         return None
 
     def prepare_forward(self, problem: Problem, sample: Buffers) -> Fill:
-        return functools.partial(_fill, forward, problem)
+        return functools.partial(fill, forward, problem)
 
     def prepare_backward(self, problem: Problem, sample: Buffers) -> Fill:
-        return functools.partial(_fill, backward, problem)
+        return functools.partial(fill, backward, problem)
 
 
 PYTORCH = PyTorch()
 
 
-def _fill(
-    compute: Callable[[Pattern, Buffers, Scoring], dict[str, Tensor]], problem: Problem, buffers: Buffers
-) -> None:
+def fill(compute: Callable[[Pattern, Buffers, Scoring], dict[str, Tensor]], problem: Problem, buffers: Buffers) -> None:
     buffers = problem.heads_last(buffers)
     for name, result in compute(problem.pattern, buffers, problem.scoring).items():
         if (buffer := getattr(buffers, name)) is not None:
@@ -56,9 +54,9 @@ def sequence(tensor: Tensor) -> Tensor:
     return tensor.flatten(1, -3).transpose(1, 2)
 
 
-def gather(rows: Tensor, index: Tensor) -> Tensor:
-    """[batch, heads, blocks, tokens, dim], in the dtype that we compute in."""
-    return rows[:, :, index].to(precise(rows.dtype))
+def gather(rows: Tensor, index: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """[batch, heads, blocks, tokens, dim], by default in the dtype that we compute in."""
+    return rows[:, :, index].to(dtype or precise(rows.dtype))
 
 
 def scatter_add(rows: Tensor, index: Tensor, blocks: Tensor) -> None:
@@ -77,11 +75,11 @@ def in_token_order(pieces: list[Tensor], destinations: list[Tensor], length: int
     return torch.cat([piece.flatten(2, 3).transpose(1, 2) for piece in pieces], 1)[:, source[:length]]
 
 
-class _Heads:
+class PartHeads:
     """One part's heads, as sequences."""
 
     def __init__(self, pattern: Chunked, buffers: Buffers, scoring: Scoring) -> None:
-        self._pattern, self._buffers, self.scale, self.softcap = pattern, buffers, scoring.scale, scoring.softcap
+        self.pattern, self._buffers, self.scale, self.softcap = pattern, buffers, scoring.scale, scoring.softcap
         self.query, self.key, self.value = map(sequence, (buffers.query, buffers.key, buffers.value))
         self.bias = None if buffers.bias is None else buffers.bias.flatten(1)
         additional = buffers.additional_keys, buffers.additional_values
@@ -91,16 +89,23 @@ class _Heads:
 
     def chunks(self) -> Iterator[Chunk]:
         width = self.key.shape[-1] + self.value.shape[-1] + (0 if self.more_keys is None else self.more_keys.shape[2])
-        return self._pattern.chunks(self._buffers, Budget(self.query.device, self.batch * self.heads, width))
+        return self.pattern.chunks(self._buffers, Budget(self.query.device, self.batch * self.heads, width))
 
-    def seen(self, rows: Tensor, more: Tensor | None, chunk: Chunk) -> Tensor:
+    def seen(self, rows: Tensor, more: Tensor | None, chunk: Chunk, dtype: torch.dtype | None = None) -> Tensor:
         """Each block's keys or values, then the additional ones, for every query head."""
-        blocks = gather(rows, chunk.keys)
+        blocks = gather(rows, chunk.keys, dtype)
         if chunk.present is not None:
             blocks = blocks.where(chunk.present[..., None], 0)
         if more is not None:
             blocks = torch.cat([blocks, more.to(blocks.dtype)[:, :, None].expand(-1, -1, len(chunk.keys), -1, -1)], 3)
         return blocks.repeat_interleave(self.group, 1) if self.group > 1 else blocks
+
+    def add_seen(self, rows: Tensor, more: Tensor | None, chunk: Chunk, blocks: Tensor) -> None:
+        """The inverse of `seen`."""
+        blocks = blocks.unflatten(1, (-1, self.group)).sum(2, dtype=rows.dtype)
+        scatter_add(rows, chunk.keys, blocks[:, :, :, : chunk.keys.shape[1]])
+        if more is not None:
+            more += blocks[:, :, :, chunk.keys.shape[1] :].sum(2)
 
     def products(self, queries: Tensor, keys: Tensor) -> Tensor:
         products = (queries * self.scale) @ keys.mT
@@ -131,13 +136,15 @@ def _parts(pattern: Pattern, buffers: Buffers) -> list[Part]:
     return list(pattern.parts(buffers)) if buffers.query.shape[1] and buffers.key.shape[1] else []
 
 
-def forward(pattern: Pattern, buffers: Buffers, scoring: Scoring) -> dict[str, Tensor]:
+def forward(
+    pattern: Pattern, buffers: Buffers, scoring: Scoring, of_part: Callable[..., tuple[Tensor, Tensor]] | None = None
+) -> dict[str, Tensor]:
     """`out`, and `lse`: the log of each softmax's denominator."""
     query, width, parts = buffers.query, buffers.value.shape[-1], _parts(pattern, buffers)
     outs, lses = [], []
     with without_autocast(query.device):
         for part in parts:
-            out, lse = _forward(_Heads(part.pattern, cut := _cut(buffers, part), scoring))
+            out, lse = (of_part or _forward)(PartHeads(part.pattern, cut := _cut(buffers, part), scoring))
             outs.append(out.reshape(*cut.query.shape[:-1], width))
             lses.append(lse.reshape(cut.query.shape[:-1]))
     if len(parts) == 1 and not parts[0].queries:
@@ -149,7 +156,7 @@ def forward(pattern: Pattern, buffers: Buffers, scoring: Scoring) -> dict[str, T
     return {"out": out, "lse": lse}
 
 
-def _forward(heads: _Heads) -> tuple[Tensor, Tensor]:
+def _forward(heads: PartHeads) -> tuple[Tensor, Tensor]:
     placed, outs, lses = [], [], []
     for chunk in heads.chunks():
         keys = heads.seen(heads.key, heads.more_keys, chunk)
@@ -166,11 +173,13 @@ def _forward(heads: _Heads) -> tuple[Tensor, Tensor]:
     return in_token_order(outs, placed, heads.length), in_token_order(lses, placed, heads.length)
 
 
-def backward(pattern: Pattern, buffers: Buffers, scoring: Scoring) -> dict[str, Tensor]:
+def backward(
+    pattern: Pattern, buffers: Buffers, scoring: Scoring, of_part: Callable[..., None] | None = None
+) -> dict[str, Tensor]:
     """The gradient of each input that is there, under its name in `Buffers`."""
     dtype, lse_grad = precise(buffers.out.dtype), 0 if buffers.lse_grad is None else buffers.lse_grad
     delta = (buffers.out.to(dtype) * buffers.out_grad.to(dtype)).sum(-1) - lse_grad
-    per_query = buffers.out_grad, buffers.lse[..., None], delta[..., None]
+    per_query = buffers.out, buffers.out_grad, buffers.lse[..., None], delta[..., None]
     inputs = buffers[: len(INPUTS)]
 
     def zeros(like: Buffers) -> Buffers:  # batched, under vmap, if delta is
@@ -181,35 +190,33 @@ def backward(pattern: Pattern, buffers: Buffers, scoring: Scoring) -> dict[str, 
         for part in _parts(pattern, buffers):
             cut = _cut(buffers, part)
             its_grads = zeros(cut) if part.queries else grads
-            heads, sums = (_Heads(part.pattern, each, scoring) for each in (cut, its_grads))
-            _backward(heads, sums, *(sequence(tensor[part.queries]) for tensor in per_query))
+            heads, sums = (PartHeads(part.pattern, each, scoring) for each in (cut, its_grads))
+            (of_part or _backward)(heads, sums, *(sequence(tensor[part.queries]) for tensor in per_query))
             for grad, its_grad, index in zip(grads, its_grads, _indices(part), strict=False):
                 if its_grad is not grad:
                     grad[index] += its_grad
     return {name: grad.to(t.dtype) for name, grad, t in zip(GRADIENTS, grads, inputs, strict=False) if t is not None}
 
 
-def _backward(heads: _Heads, grads: _Heads, out_grad: Tensor, lse: Tensor, delta: Tensor) -> None:
-    def add(rows: Tensor, more: Tensor | None, chunk: Chunk, blocks: Tensor) -> None:
-        blocks = blocks.unflatten(1, (-1, heads.group)).sum(2)
-        scatter_add(rows, chunk.keys, blocks[:, :, :, : chunk.keys.shape[1]])
-        if more is not None:
-            more += blocks[:, :, :, chunk.keys.shape[1] :].sum(2)
+def normalizers(lse: Tensor, chunk: Chunk) -> Tensor:
+    """Infinite for a query that only fills a block or sees no key, so that its weights are 0."""
+    lse = gather(lse, chunk.queries)
+    return torch.where(chunk.real[..., None] & (lse != -torch.inf), lse, torch.inf)
 
+
+def _backward(heads: PartHeads, grads: PartHeads, out: Tensor, out_grad: Tensor, lse: Tensor, delta: Tensor) -> None:
     for chunk in heads.chunks():
         queries, out_grads = gather(heads.query, chunk.queries), gather(out_grad, chunk.queries)
         keys = heads.seen(heads.key, heads.more_keys, chunk)
         values = heads.seen(heads.value, heads.more_values, chunk)
-        normalizer = gather(lse, chunk.queries)
-        normalizer = torch.where(chunk.real[..., None] & (normalizer != -torch.inf), normalizer, torch.inf)
         products = heads.products(queries, keys)
-        weights = (heads.scores(chunk, products) - normalizer).exp()
+        weights = (heads.scores(chunk, products) - normalizers(lse, chunk)).exp()
         score_grads = weights * (chunk.dropped_out(out_grads @ values.mT) - gather(delta, chunk.queries))
         if heads.softcap:
             score_grads = score_grads * (1 - (products / heads.softcap).square())
         scatter_add(grads.query, chunk.queries, score_grads @ keys * heads.scale)
-        add(grads.key, grads.more_keys, chunk, score_grads.mT @ queries * heads.scale)
-        add(grads.value, grads.more_values, chunk, chunk.dropped_out(weights).mT @ out_grads)
+        grads.add_seen(grads.key, grads.more_keys, chunk, score_grads.mT @ queries * heads.scale)
+        grads.add_seen(grads.value, grads.more_values, chunk, chunk.dropped_out(weights).mT @ out_grads)
         if grads.bias is not None:
             in_window = score_grads[..., : chunk.keys.shape[1]].sum(0, keepdim=True).flatten(3)
             scatter_add(grads.bias[None], chunk.bias_entries(), in_window)

@@ -108,7 +108,7 @@ class Band(NamedTuple):
     def parts(self, buffers: Buffers) -> Iterator[Part]:
         tensors, (batch, queries), room = BandTensors(*buffers.pattern_tensors), buffers.query.shape[:2], _room(buffers)
         if not self.is_ragged:
-            yield Part(_Sequence(self, slice(0, batch), slice(0, batch), 0, 0))
+            yield Part(CutBand(self, slice(0, batch), slice(0, batch), 0, 0))
             return
         count = sequence_count(buffers)
         starts, ends = (None if t is None else t.tolist() for t in (tensors.key_starts, tensors.key_lengths))
@@ -124,7 +124,7 @@ class Band(NamedTuple):
                 (_, pages, size), positions = buffers.key.shape[:3], torch.tensor(used, device=buffers.key.device)
                 keys = slice(None), tensors.page_table[index, positions // size].clamp(0, pages - 1), positions % size
             if rows and used:
-                sequence = _Sequence(self, sample, own, rows.start, used.start)
+                sequence = CutBand(self, sample, own, rows.start, used.start)
                 yield Part(sequence, (sample, slice(rows.start, rows.stop)), keys)
 
     def scores_per_token(self, config: Config, inverse: bool) -> float:
@@ -223,7 +223,7 @@ def _slots(offsets: Tensor | None, count: int, length: int) -> list[range]:
     return [range(max(start, 0), min(end, length)) for start, end in itertools.pairwise(offsets.tolist())]
 
 
-class _Sequence(NamedTuple):
+class CutBand(NamedTuple):
     """Samples with the same lengths, cut out for the PyTorch path, and where they lay."""
 
     band: Band

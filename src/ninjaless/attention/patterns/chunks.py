@@ -19,6 +19,7 @@ from ninjaless.runtime.plans import ceil_div
 if TYPE_CHECKING:
     from ninjaless.attention.patterns.neighborhood import Axis
 
+GRID_SIDE = 65535  # the most blocks of a chunk, and samples' heads, that torch's attention kernels take
 _BLOCK_SIDES = {1: (32, 128), 2: (8, 16), 3: (4, 8)}  # shortest and longest, by number of axes
 
 
@@ -80,7 +81,8 @@ class Budget:
     def blocks(self, queries: int, keys: int) -> int:
         # The CPU is fastest while a chunk stays in its caches; a GPU wants few, large operations.
         elements = 2**21 if self.device.type == "cpu" else 2**26
-        return max(1, elements // max(1, self.sequences * (queries * keys + (queries + keys) * self.width)))
+        each = max(1, self.sequences * (queries * keys + (queries + keys) * self.width))
+        return min(max(1, elements // each), GRID_SIDE)
 
 
 def _block_side(axis: Axis, rank: int) -> int:
