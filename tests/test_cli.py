@@ -39,8 +39,23 @@ def test_demo_checks_every_op(device):
 def test_demo_fails_on_a_wrong_number(monkeypatch):
     wrong = demo.Outcome("an op", "torch", "", float("nan"), 1e-5, 1.0, 1.0)
     monkeypatch.setattr(demo, "demonstrations", lambda _: [lambda: wrong])
-    result = invoke("demo")
+    with ninjaless.force_path("torch"):  # or a GPU would check its kernels first
+        result = invoke("demo")
     assert (result.exit_code, "WRONG RESULT: an op" in result.output) == (1, True)
+
+
+def test_demo_goes_on_after_a_failure_and_reports_it(monkeypatch):
+    def fails():
+        raise RuntimeError("no \x1b[31mcubin\npages of PTX")
+
+    right = demo.Outcome("an op", "torch", "", 1e-7, 1e-5, 1.0, 2.0)
+    monkeypatch.setattr(demo, "demonstrations", lambda _: [fails, lambda: right])
+    with ninjaless.force_path("torch"):
+        result = invoke("demo", "--report")
+    assert result.exit_code == 1
+    assert "| an op | torch | 1e-07 | 1 ms | 2 ms |" in result.output
+    assert f"ninjaless {ninjaless.__version__}" in result.output
+    assert "demonstration 1 FAILED with RuntimeError: no \\x1b[31mcubin\n" in result.output
 
 
 @pytest.mark.parametrize(

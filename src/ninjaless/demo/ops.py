@@ -19,6 +19,7 @@ from ninjaless.bench import attention, attention_peers, jit, quant, quant_peers,
 from ninjaless.bench.cases import Call, relative_error, times
 from ninjaless.quant.backends import pytorch
 from ninjaless.quant.formats import Layout
+from ninjaless.runtime.device import triton_obstacle
 
 _CHECKED_ROWS = 64
 # The five sparse windows of HunyuanVideo's published strategy.
@@ -42,8 +43,18 @@ def _outcome(name: str, ours: Call, plain: Call, actual: Tensor, expected: Tenso
     return Outcome(name, *ninjaless.which_path(ours), relative_error(actual.cpu(), expected), tolerance, *durations)
 
 
+def _has_fast_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and not triton_obstacle(device)
+
+
+def dtype_for(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if _has_fast_kernels(device) else torch.float16  # Turing has no bfloat16
+
+
 def _inputs(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
-    return attention.random_inputs(shape, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    return attention.random_inputs(shape, device, dtype_for(device))
 
 
 def _spread_rows(length: int) -> Tensor:
@@ -58,7 +69,7 @@ def _exact_rows(inputs: list[Tensor], rows: Tensor, masks: list[Tensor]) -> Tens
 
 
 def _sliding_tiles(device: torch.device) -> Outcome:
-    if device.type == "cuda":
+    if _has_fast_kernels(device):
         pattern, heads, dim = attention.HUNYUAN, attention.HUNYUAN_HEADS, attention.HUNYUAN_DIM
     else:
         pattern, heads, dim = SlidingTiles((10, 24, 40), (2, 4, 4), (), text_length=64), 5, 64
@@ -92,7 +103,7 @@ def _neighborhood(shape: tuple[int, ...], kernel: tuple[int, ...], device: torch
 
 
 def _quantized(weights: str, rows: int, device: torch.device) -> Outcome:
-    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
+    side, dtype = 8192 if device.type == "cuda" else 2048, dtype_for(device)
     layer, x = quant.layer_of(weights, None, (side, side), device, dtype), torch.randn(rows, side).to(device, dtype)
     channels = slice(0, _CHECKED_ROWS)
     weight = pytorch.dequantize(layer.encoded, Layout.of(layer.encoded, *layer.matrix), channels)
@@ -102,7 +113,7 @@ def _quantized(weights: str, rows: int, device: torch.device) -> Outcome:
 
 
 def _sparse(device: torch.device) -> Outcome:
-    size, channels, dtype = (0.1, 64, torch.bfloat16) if device.type == "cuda" else (0.3, 32, torch.float32)
+    (size, channels), dtype = (0.1, 64) if _has_fast_kernels(device) else (0.3, 32), dtype_for(device)
     points = scans.simulated_sweep().to(device)
     cells = sparse.voxelize(points, points, size)[0].coordinates
     x = sparse.SparseTensor(torch.randn(len(cells), channels).to(device, dtype), cells - cells.amin(0))
@@ -135,8 +146,8 @@ def _own_kernel(language: str, load: Callable[[], jit.Saxpy], device: torch.devi
 
 
 def demonstrations(device: torch.device) -> Iterator[Callable[[], Outcome | str]]:
-    """Real sizes on an NVIDIA GPU, and small ones elsewhere. A step that cannot run here returns a sentence."""
-    large = device.type == "cuda"
+    """Real sizes where the kernels run, and small ones elsewhere. A step that cannot run here returns a sentence."""
+    large = _has_fast_kernels(device)
     yield functools.partial(_sliding_tiles, device)
     yield functools.partial(_neighborhood, (8 if large else 1, 128, 128, 4, 64), (7, 7), device)
     video = ((1, 30, 48, 80, 8, 128), (18, 24, 24)) if large else ((1, 12, 32, 32, 2, 64), (5, 7, 7))
