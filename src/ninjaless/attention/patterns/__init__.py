@@ -28,7 +28,7 @@ class Config(NamedTuple):
     warpgroups: int = 1
     registers: int | None = None  # a cap, per thread
     is_aligned: bool = False  # visited boxes start at multiples of their extents, as the 8-bit copies need
-    panel_width: int | None = None  # if given, each warp has whole rows of scores; see `kernels/portable/panels.py`
+    panel_width: int = 0  # if not 0, each warp has whole rows of scores; see `kernels/portable/panels.py`
 
 
 class WalkPlan(NamedTuple):

@@ -18,7 +18,7 @@ from ninjaless.attention.kernels.rows import Box, load_channels, store_channels
 
 @triton.jit
 def _channels(walk: Walk, rows: Rows) -> tl.tuple:
-    if walk.panel_width is not None and rows.padded_width > walk.panel_width:
+    if walk.panel_width > 0 and rows.padded_width > walk.panel_width:
         return tl.arange(0, rows.padded_width // 2), tl.arange(rows.padded_width // 2, rows.padded_width)
     else:
         return (tl.arange(0, rows.padded_width),)
@@ -69,6 +69,6 @@ def add_products(weights: tl.tensor, theirs: tl.tuple, totals: tl.tuple) -> tl.t
 @triton.jit
 def traceable(walk: Walk, masked: tl.tensor, unmasked: tl.tensor) -> tl.tensor:
     """The masked scores. LLVM folds this choice away, but only after Triton has laid the products out."""
-    if walk.panel_width is not None:
+    if walk.panel_width > 0:
         masked = tl.where(tl.program_id(0) >= 0, masked, unmasked)
     return masked
