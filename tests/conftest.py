@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import re
 
 import pytest
 import torch
@@ -33,6 +34,17 @@ def pytest_runtest_setup(item):
         pytest.importorskip("triton")
         if not INTERPRETING:
             pytest.skip("run with: TRITON_INTERPRET=1 pytest -m interpreted")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Turing has few of the paths that tests force."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if item.get_closest_marker("gpu") and re.search("is forced, but .*(GPU is sm_75|no bfloat16)", str(error)):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True)
