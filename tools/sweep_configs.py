@@ -20,7 +20,7 @@ import torch
 import ninjaless
 from ninjaless import quant, sparse
 from ninjaless.attention import block_sparse_attention, dense_attention, neighborhood_attention
-from ninjaless.attention.backends.flash import portable_configs as attention_configs
+from ninjaless.attention.backends.flash import portable
 from ninjaless.attention.patterns import Config
 from ninjaless.bench import scans, timing
 from ninjaless.quant.backends import portable_configs
@@ -86,7 +86,7 @@ RULES = {
     "attention": Rule(
         attention_step,
         ("attend", "query_gradient", "key_gradients"),
-        attention_configs,
+        portable,
         "sizes",
         product(lambda block, n, stages: Config(block[0], n, block[1], stages), BLOCKS, (16, 32, 64), (2, 3)),
     ),

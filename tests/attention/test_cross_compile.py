@@ -23,7 +23,7 @@ from ninjaless.attention import (
     pooling,
     sliding_tile_attention,
 )
-from ninjaless.attention.backends.flash import portable_configs
+from ninjaless.attention.backends.flash import portable
 from ninjaless.attention.backends.small_window import strip_config
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
@@ -145,12 +145,12 @@ def test_small_windows_in_little_shared_memory(axis, dim, arch, needs_nvrtc):
 
 @pytest.mark.parametrize("case", ["tiles", "image"])
 def test_the_rule_knows_the_compiled_shared_memory(case, monkeypatch):
-    chosen, rule = [], portable_configs.config
+    chosen, rule = [], portable.PORTABLE.config
     monkeypatch.setattr(
-        portable_configs, "config", lambda *call: chosen.append((rule(*call), *call[2:])) or rule(*call)
+        portable.Portable, "config", lambda _, *call: chosen.append((rule(*call), *call[2:])) or rule(*call)
     )
     launches = training_launches(89, *PORTABLE[case](), path="triton")
-    counted = {portable_configs.mma_sync_memory(*each) for each in chosen}
+    counted = {portable.mma_sync_memory(*each) for each in chosen}
     assert {loadable_cubin(89, launch).shared_memory for launch in launches} == counted
 
 

@@ -1,4 +1,4 @@
-"""The portable backend: what its Triton kernels take."""
+"""The portable backend: what its Triton kernels take, and the rule that chooses their config."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ninjaless.attention.backends import Fill, Problem
-from ninjaless.attention.backends.flash import backward, decoding, plans, portable_configs
-from ninjaless.attention.backends.flash.plans import WIDEST_HEAD, Addressing, Heads, Job
+from ninjaless.attention.backends.flash import backward, decoding, plans
+from ninjaless.attention.backends.flash import portable_tables as tables
+from ninjaless.attention.backends.flash.plans import WIDEST_HEAD, Addressing, Choices, Heads, Job
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Rows
-from ninjaless.attention.patterns import Config, Extents, Pattern
+from ninjaless.attention.patterns import SMALL_WINDOW, Config, Extents, Pattern
 from ninjaless.attention.patterns.band import Band
 from ninjaless.runtime.device import Gpu, triton_release
 from ninjaless.runtime.plans import Operand
+
+_FEWEST_WARPS = 8  # on an SM. Hopper's larger shared memory hides a lack of them from the measurements.
+_RESERVED = 1024  # bytes of shared memory, for each block
+_SMALLEST = Config(16, 16, 2, 1)
 
 
 class Portable:
@@ -38,7 +43,10 @@ class Portable:
         return tensor.stride(-1) == 1
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
-        return portable_configs.config(gpu, pattern, heads, job)
+        chosen = sizes(gpu, pattern, heads, job)
+        is_tall = 1 < chosen.warps <= chosen.block_m // 16 and max(heads.dim, heads.value_dim) <= 2 * chosen.block_m
+        in_rows = gpu.has_only_mma_sync and heads.itemsize == 2 and is_tall
+        return chosen._replace(panel_width=chosen.block_m) if in_rows else chosen
 
     def widest_value(self, heads: Heads) -> int:
         return 2 * WIDEST_HEAD // heads.itemsize  # any wider, and the sums would spill
@@ -67,3 +75,76 @@ class Portable:
 
 
 PORTABLE = Portable()
+
+
+def sizes(gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
+    if isinstance(pattern, Band) and pattern.packed_heads:
+        return _decoding_config(gpu, pattern, heads)
+    widest = max(heads.dim, heads.value_dim)
+    is_small, is_tuned = pattern.volume < SMALL_WINDOW, gpu.arch == 90 and heads.is_plain
+    if (
+        gpu.has_only_mma_sync
+        and heads.itemsize == 2
+        and heads.is_plain
+        and widest <= 128
+        and job in tables.MMA_SYNC_LARGE
+    ):
+        by_width = (tables.MMA_SYNC_SMALL if is_small else tables.MMA_SYNC_LARGE)[job]
+        measured = next(each for width, each in by_width.items() if widest <= width)
+        return plans.cheapest(
+            {each: cost for each, cost in measured.items() if _keeps_busy(gpu, each, heads, job)}, pattern, job
+        )
+    if widest > 128 and heads.itemsize == 2 and is_tuned and not is_small and job in tables.WIDE_HEADS:
+        return plans.cheapest(tables.WIDE_HEADS[job], pattern, job)
+    choices: Choices
+    if heads.itemsize == 4 and job in tables.FLOAT32:
+        choices = next(each for most, each in tables.FLOAT32[job].items() if heads.dim + heads.value_dim <= most)
+        if is_tuned and not is_small:
+            choices = tables.FLOAT32_LARGE_WINDOWS.get((heads.dim, heads.value_dim), {}).get(job, choices)
+    elif heads.itemsize == 4 or widest > 128:
+        choices = (
+            {Config(64, 32, 4, 2): 1, Config(32, 32, 2, 2): 1.2} if job is Job.FORWARD else {Config(32, 32, 4, 2): 1}
+        )
+    elif is_small or is_tuned:
+        by_width = (tables.SMALL_WINDOWS if is_small else tables.LARGE_WINDOWS)[job]
+        choices = next(configs for width, configs in by_width.items() if widest <= width)
+    else:  # the configs for narrow heads have no registers to spare
+        choices = tables.LARGE_WINDOWS[job][128]
+    fitting = {each: cost for each, cost in choices.items() if _shared_memory(each, heads, job) <= gpu.shared_memory}
+    chosen = plans.cheapest(fitting, pattern, job) if fitting else _SMALLEST
+    # A cap on registers lets more blocks share an SM. Other cards and longer kernels would spill under it.
+    return chosen if is_tuned else chosen._replace(registers=None)
+
+
+def _decoding_config(gpu: Gpu, pattern: Band, heads: Heads) -> Config:
+    block_m = 16 if pattern.queries * (pattern.packed_heads or 1) <= 16 or heads.itemsize == 4 else 64
+    configs = (Config(block_m, block_n, 4, stages) for block_n, stages in ((64, 3), (32, 3), (32, 2)))
+    spared = block_m < 64 and heads.itemsize == 2  # without wgmma, Triton keeps one stage fewer in shared memory
+    fitting = (
+        c
+        for c in configs
+        if _shared_memory(c._replace(stages=c.stages - spared), heads, Job.FORWARD) <= gpu.shared_memory
+    )
+    return next(fitting, _SMALLEST)
+
+
+def mma_sync_memory(config: Config, heads: Heads, job: Job) -> int:
+    """What Triton allocates for the loop: the block's own tokens, and all stages but the one in registers."""
+    both, per_query = heads.dim + heads.value_dim, 8 if job is Job.KEY_GRADIENTS else 0  # its lse and delta
+    own = config.block_m * (heads.dim if job is Job.FORWARD else both) * heads.itemsize
+    return own + (config.stages - 1) * config.block_n * (both * heads.itemsize + per_query)
+
+
+def _keeps_busy(gpu: Gpu, config: Config, heads: Heads, job: Job) -> bool:
+    blocks = (gpu.shared_memory + _RESERVED) // (mma_sync_memory(config, heads, job) + _RESERVED)
+    return blocks * config.warps >= _FEWEST_WARPS
+
+
+def _shared_memory(config: Config, heads: Heads, job: Job) -> int:
+    """A bound for any card, dtype and bias."""
+    both = heads.dim + heads.value_dim
+    elements = config.block_m * (heads.dim if job is Job.FORWARD else both) + config.stages * config.block_n * both
+    copies = 2 if heads.itemsize == 4 and config.block_m >= 64 else 1  # for wgmma, float32 operands are split in two
+    if heads.itemsize == 4 and copies == 1 and job is Job.FORWARD:
+        elements += config.block_m * heads.dim  # Triton 3.8 takes up to this much more
+    return copies * (elements + config.block_m * config.block_n) * heads.itemsize
