@@ -45,6 +45,10 @@ class Gpu(NamedTuple):
         """Whether each warp multiplies alone, from its registers: up to Ada, and on every GeForce card."""
         return not 90 <= self.arch < 120
 
+    def blocks_per_sm(self, shared_memory: int) -> int:
+        """How many that each take so many bytes of shared memory fit. The driver reserves 1 KiB more for each."""
+        return (self.shared_memory + 1024) // (shared_memory + 1024)
+
 
 # One card of each architecture, to compile for where there is none.
 KNOWN_GPUS = {

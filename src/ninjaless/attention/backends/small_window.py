@@ -98,7 +98,7 @@ def strip_config(gpu: Gpu, pattern: Neighborhood, dim: int) -> StripConfig | Non
     def shaped(ring_multiple: int, columns: int, warps_y: int) -> StripConfig:
         ring_rows = ceil_div(2 * warps_y * queries_y + ys.kernel - 1, ring_multiple) * ring_multiple
         config = StripConfig(queries_y, warps_y, columns * queries_y // 16, ring_rows, 1)
-        by_memory = (gpu.shared_memory + 1024) // (config.shared_memory(pattern, dim) + 1024)
+        by_memory = gpu.blocks_per_sm(config.shared_memory(pattern, dim))
         return config._replace(resident_blocks=min(by_memory, 65536 // (32 * config.warps * registers), 4))
 
     for columns in (16, 8):

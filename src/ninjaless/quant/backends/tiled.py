@@ -41,7 +41,7 @@ class TiledConfig(NamedTuple):
 def tiled_config(gpu: Gpu, layout: Layout, rows: int) -> TiledConfig:
     """Two blocks to an SM, as few and as short as cover the rows. Split-K, until they fill the GPU once."""
     configs = (TiledConfig(block_m, _WARPS, stages, 1) for block_m in _HEIGHTS for stages in (4, 3, 2))
-    fitting = (each for each in configs if _BLOCKS_PER_SM * each.shared_memory(layout) + 1024 <= gpu.shared_memory)
+    fitting = (each for each in configs if gpu.blocks_per_sm(each.shared_memory(layout)) >= _BLOCKS_PER_SM)
     config = min(fitting, key=lambda each: ceil_div(rows, each.block_m))
     room = _BLOCKS_PER_SM * gpu.sm_count // config.blocks(layout, rows)
     return config._replace(splits=max(min(room, layout.in_features // _SHORTEST_SPLIT, _MOST_SPLITS), 1))

@@ -18,7 +18,6 @@ from ninjaless.runtime.device import Gpu, triton_release
 from ninjaless.runtime.plans import Operand
 
 _FEWEST_WARPS = 8  # on an SM. Hopper's larger shared memory hides a lack of them from the measurements.
-_RESERVED = 1024  # bytes of shared memory, for each block
 _SMALLEST = Config(16, 16, 2, 1)
 
 
@@ -136,8 +135,7 @@ def mma_sync_memory(config: Config, heads: Heads, job: Job) -> int:
 
 
 def _keeps_busy(gpu: Gpu, config: Config, heads: Heads, job: Job) -> bool:
-    blocks = (gpu.shared_memory + _RESERVED) // (mma_sync_memory(config, heads, job) + _RESERVED)
-    return blocks * config.warps >= _FEWEST_WARPS
+    return gpu.blocks_per_sm(mma_sync_memory(config, heads, job)) * config.warps >= _FEWEST_WARPS
 
 
 def _shared_memory(config: Config, heads: Heads, job: Job) -> int:
