@@ -14,8 +14,10 @@ import triton.language as tl
 
 from ninjaless.attention.kernels import arguments
 from ninjaless.attention.kernels.arguments import Copies, Rows, Scale, Slots
+from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.rows import Box, addresses, load_channels
 from ninjaless.attention.kernels.softmax import LN_2, Softmax
+from ninjaless.runtime.arguments import Divisor
 
 WIDEST = tl.constexpr(arguments.WIDEST_ROUNDED)
 KEY_MEANS, KEY_UNITS, VALUE_UNITS = map(tl.constexpr, range(3))
@@ -31,8 +33,14 @@ class RoundedQueries(NamedTuple):
 
 
 @triton.jit
+def owner_of(slots: Slots, block: tl.tuple, heads_per_key: Divisor) -> tl.tensor:
+    """An owner is a head of a sample's keys."""
+    return block.batch * slots.heads.value + divide(block.head, heads_per_key)[0]
+
+
+@triton.jit
 def per_channel(table: tl.tensor, owner: tl.tensor, row: tl.constexpr, channels: tl.tensor) -> tl.tensor:
-    """Addresses in `Copies.channels`. An owner is a head of a sample's keys."""
+    """Addresses in `Copies.channels`."""
     return table + (owner.to(tl.int64) * 3 + row) * WIDEST + channels
 
 

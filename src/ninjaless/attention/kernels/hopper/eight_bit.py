@@ -22,13 +22,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Copies, Rows, Scale, Slots, Walk
-from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.eight_bit import (
     TOP,
     VALUE_UNITS,
     additional_slot,
     finish_softmax,
     in_operand_order,
+    owner_of,
     per_channel,
     round_queries,
     slot_of,
@@ -101,7 +101,7 @@ def _fetch_all(
     walk: Walk, tiles: Tiles, slots: Slots, copies: Copies, additional: AdditionalKeys, heads_per_key: Divisor
 ) -> None:
     block = walk.locate(walk, gl.program_id(0))
-    owner = block.batch * slots.heads.value + divide(block.head, heads_per_key)[0]
+    owner = owner_of(slots, block, heads_per_key)
     cursor, walked = walk.start(walk, block), _boxes_walked(walk, block)
     for turn in range(walked):
         _fetch(tiles, turn, copies, slot_of(slots, owner, walk.visited(walk, block, cursor, 0)))
@@ -209,7 +209,7 @@ def _attend_rows(
     by_row: gl.constexpr = gl.SliceLayout(1, _sums_layout(walk.block_n))
     rows, columns = gl.arange(0, 64, by_row), gl.arange(0, walk.block_n, gl.SliceLayout(0, _sums_layout(walk.block_n)))
     block = walk.locate(walk, gl.program_id(0))
-    owner = block.batch * slots.heads.value + divide(block.head, heads_per_key)[0]
+    owner = owner_of(slots, block, heads_per_key)
     queries = walk.own(walk, block, warpgroup, row_numbers(query.padded_width))
     rounded = round_queries(query, block, queries, channel_numbers(query.padded_width), copies, owner, scale)
     q = tiles.queries.index(warpgroup)

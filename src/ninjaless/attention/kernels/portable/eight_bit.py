@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from ninjaless.attention.kernels.arguments import AdditionalKeys, Copies, Rows, Scale, Slots, Walk
-from ninjaless.attention.kernels.division import divide
 from ninjaless.attention.kernels.eight_bit import (
     ROUNDER,
     ROUNDER_BITS,
@@ -16,6 +15,7 @@ from ninjaless.attention.kernels.eight_bit import (
     additional_slot,
     finish_softmax,
     in_operand_order,
+    owner_of,
     per_channel,
     round_queries,
     slot_of,
@@ -88,7 +88,7 @@ def attend_8bit(
 ) -> None:
     rows, columns = tl.arange(0, walk.block_m), tl.arange(0, walk.block_n)
     block = walk.locate(walk, tl.program_id(0))
-    owner = block.batch * slots.heads.value + divide(block.head, heads_per_key)[0]
+    owner = owner_of(slots, block, heads_per_key)
     queries = walk.own(walk, block, 0, rows)
     bounds = walk.row_bounds(walk, block, 0, rows)
     q = round_queries(query, block, queries, tl.arange(0, query.padded_width), copies, owner, scale)
