@@ -105,7 +105,7 @@ def _whole_mask(heads: PartHeads) -> int | None:
 
 def _whole(heads: PartHeads) -> tuple[Tensor, Tensor, Tensor]:
     """As one block."""
-    key, value = (each.repeat_interleave(heads.group, 1)[:, :, None] for each in (heads.key, heads.value))
+    key, value = (heads.for_query_heads(each)[:, :, None] for each in (heads.key, heads.value))
     return heads.query[:, :, None], key, value
 
 

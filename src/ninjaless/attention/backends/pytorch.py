@@ -98,7 +98,10 @@ class PartHeads:
             blocks = blocks.where(chunk.present[..., None], 0)
         if more is not None:
             blocks = torch.cat([blocks, more.to(blocks.dtype)[:, :, None].expand(-1, -1, len(chunk.keys), -1, -1)], 3)
-        return blocks.repeat_interleave(self.group, 1) if self.group > 1 else blocks
+        return self.for_query_heads(blocks)
+
+    def for_query_heads(self, rows: Tensor) -> Tensor:
+        return rows.repeat_interleave(self.group, 1) if self.group > 1 else rows
 
     def add_seen(self, rows: Tensor, more: Tensor | None, chunk: Chunk, blocks: Tensor) -> None:
         """The inverse of `seen`."""
