@@ -5,12 +5,18 @@ import math
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from ninjaless import attention
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from tests.accuracy import assert_as_good_as_pytorch
 from tests.attention import reference
+
+interpreted = [
+    pytest.mark.interpreted,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
+]
 
 
 def unfused_attention(q, k, v, rpb=None, **window):

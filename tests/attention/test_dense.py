@@ -19,12 +19,9 @@ from ninjaless.attention import (
     sliding_tile_attention,
 )
 from tests.attention import sequences
+from tests.attention.problems import interpreted
 from tests.attention.sequences import KINDS, cache_call, check_cache
 
-interpreted = [
-    pytest.mark.interpreted,
-    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
-]
 on_the_gpu = [pytest.mark.gpu]
 HALVES = torch.bfloat16, torch.float16
 

@@ -18,13 +18,9 @@ from ninjaless.attention import (
 )
 from ninjaless.runtime import device as devices
 from tests.attention import blocks, rounded, sequences
-from tests.attention.problems import random_tensor
+from tests.attention.problems import interpreted, random_tensor
 from tests.compiling import planned_launches
 
-interpreted = [
-    pytest.mark.interpreted,
-    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
-]
 dense_8bit = functools.partial(dense_attention, precision="8bit")
 ON_THE_GPU = [pytest.param((path, "cuda"), marks=pytest.mark.gpu) for path in ("triton-8bit", "hopper-8bit")]
 
