@@ -14,12 +14,12 @@ from ninjaless.quant.formats import FORMATS, Layout, group_size
 from ninjaless.runtime.arguments import Constant, Pointer, leaves
 from ninjaless.runtime.device import KNOWN_GPUS
 from ninjaless.runtime.nvidia.triton_compiler import compile_kernel
-from ninjaless.sparse.backends.portable import PORTABLE
 from ninjaless.sparse.maps.tables import Pairs, Table
 from tests.attention.test_cross_compile import decoding, listed, neighborhood, packed
 from tests.compiling import planned_launches, training_launches
 from tests.quant.problems import Problem
 from tests.quant.test_cross_compile import launches_of
+from tests.sparse.problems import convolve, weight_gradient
 
 DTYPES = torch.bfloat16, torch.float32
 WIDTHS = sorted({*range(16, 129, 16), *range(160, 513, 32), *range(640, 2049, 128)})  # aligned, so pipelined in full
@@ -67,8 +67,8 @@ def sparse_layer(inputs, outputs, dtype):
     gather = Table(empty(999, dtype=torch.int64), empty(8, 999), empty(32))
     x, weight = empty(999, inputs, dtype=dtype), empty(8, inputs, outputs, dtype=dtype)
     for table, transposed in itertools.product((gather, gather._replace(onto=empty(2000, 0))), (False, True)):
-        out = PORTABLE.convolve(x, weight.mT if transposed else weight, None, table, transposed, False)
-    PORTABLE.weight_gradient(x, out, Pairs(empty(5000), empty(5000), empty(9, dtype=torch.int64)), dtype)
+        out = convolve(x, weight.mT if transposed else weight, None, table, transposed, False)
+    weight_gradient(x, out, Pairs(empty(5000), empty(5000), empty(9, dtype=torch.int64)), dtype)
 
 
 def sparse_launches(arch, dtype):

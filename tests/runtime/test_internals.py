@@ -22,7 +22,7 @@ PRIVATE = [
     *("_C._is_tracing", "_C._autograd._profiler_enabled", "_C._is_any_autocast_enabled", "_disable_dynamo"),
     *("_C._AutoDispatchBelowAutograd", "_C.DisableTorchFunctionSubclass", "autograd.forward_ad._current_level"),
     *("Tensor._is_zerotensor", "Tensor._version", "Tensor._fix_weakref", "_C._dynamo.utils.is_instancemethod"),
-    "nn.parallel.DistributedDataParallel._get_active_ddp_module",
+    *("nn.parallel.DistributedDataParallel._get_active_ddp_module", "_C._FunctionBase"),
 ]
 
 

@@ -105,7 +105,8 @@ KERNELS = {
         "decode tiled_matmul finish_splits hopper_matmul fused_matmul add_splits dequantize quantize_rows float8_matmul"
     ),
     "sparse": (
-        "insert look_up arrange number_readers numbered_cells gather_matmul scatter_matmul multiply_splits sum_splits"
+        "insert look_up arrange count_pairs list_pairs number_readers numbered_cells gather_matmul scatter_matmul "
+        "multiply_splits sum_splits"
     ),
 }
 

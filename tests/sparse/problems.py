@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from ninjaless import sparse
+from ninjaless.sparse.backends.portable import PORTABLE
 from tests.accuracy import assert_as_good_as_pytorch
 
 KINDS = ("submanifold", "regular", "inverse", "generative")
@@ -92,6 +93,14 @@ class Problem(NamedTuple):
             else:  # no worse than rounding the exact result
                 assert_as_good_as_pytorch(f"{name} of {self}", actual.detach(), expected, expected.to(dtype))
         return layer, x
+
+
+def convolve(x, weight, bias, table, *orientation):
+    return PORTABLE.convolution(x, weight, table, *orientation)(x, weight, bias, table)
+
+
+def weight_gradient(x, out_grad, pairs, dtype):
+    return PORTABLE.weight_gradient(x, out_grad, pairs, dtype)(x, out_grad, pairs)
 
 
 def line(xs, features=None, device="cpu"):

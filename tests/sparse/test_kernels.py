@@ -9,13 +9,13 @@ pytest.importorskip("triton")
 
 import ninjaless
 from ninjaless import sparse
-from ninjaless.sparse.backends.portable import PORTABLE
+from ninjaless.sparse.coordinates import bounds_of
 from ninjaless.sparse.geometry import stencil_of
 from ninjaless.sparse.maps.hash_index import HashIndex
 from ninjaless.sparse.maps.sites import Sites
 from ninjaless.sparse.maps.tables import Pairs, Table
 from tests.compiling import assert_fit_for, each_arch, planned_launches
-from tests.sparse.problems import Problem, line, random_coordinates, summing
+from tests.sparse.problems import Problem, convolve, line, random_coordinates, summing, weight_gradient
 from tests.sparse.test_convolution import cloud, network, results
 from tests.test_fit import sparse_layer
 
@@ -45,6 +45,16 @@ def test_tables_are_those_of_the_pytorch_path(kernel, stride, where):
 
 
 @kernel_devices
+@pytest.mark.parametrize(("taps", "rows"), [(1, 0), (2, 1), (3, 2500), (27, 70), (130, 4100), (1100, 3)])
+def test_pairs_are_those_of_the_pytorch_path(taps, rows, where):
+    neighbors = torch.randint(-2 * rows - 1, rows, (taps, rows), dtype=torch.int32, device=where).clamp(min=-1)
+    neighbors[taps // 2 :: 3] = -1
+    table = Table(torch.randperm(rows, device=where), neighbors, None)
+    cell = neighbors.new_zeros(1, 4)
+    torch.testing.assert_close(*on_both_paths(lambda: Sites(cell).index.pairs_in(table)))
+
+
+@kernel_devices
 @pytest.mark.parametrize("seed", range(12))
 def test_bounds_and_coarser_grids_are_those_of_the_pytorch_path(seed, where):
     pick = random.Random(seed).choice
@@ -55,7 +65,10 @@ def test_bounds_and_coarser_grids_are_those_of_the_pytorch_path(seed, where):
 
     def coarser():
         index = Sites(cells).index
-        return index.bounds, index.readers(stencil_of(kernel, stride, padding), *box).coordinates.tolist()
+        coarse = index.readers(stencil_of(kernel, stride, padding), *box)
+        coarsest = coarse.index.divided_by((2, 2, 2))
+        assert list(map(list, coarse.bounds)) == list(map(list, bounds_of(coarse.coordinates)))
+        return index.bounds, coarse.coordinates.tolist(), coarsest.coordinates.tolist()
 
     ours, expected = on_both_paths(coarser)
     assert ours == expected
@@ -91,6 +104,7 @@ def test_windows_that_do_not_overlap_are_scattered(kind, kernel, stride, bias, w
 @each_arch
 def test_every_kernel_compiles(arch, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "unique", lambda numbers: numbers)  # a meta tensor has nothing to sort
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda counts: [5000])
 
     def empty(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -104,16 +118,17 @@ def test_every_kernel_compiles(arch, monkeypatch):
             stencil = stencil_of((3 - reverse,) * 3, (1, 1, 1), (1, 1, 1))
             found, _ = finder.look_up(empty(999, 4), stencil, reverse)
         finder.arranged(found, table.order)
+        finder.pairs(table)
         finder.readers(stencil, ((0, 0, 0, 0), (1, 9, 9, 9)))
         for depth, channels, dtype in [(256, 256, torch.bfloat16), (192, 96, torch.float16), (3, 200, torch.float32)]:
             x, weight = empty(999, depth, dtype=dtype), empty(27, depth, channels, dtype=dtype)
-            out = PORTABLE.convolve(x, weight, weight[0, 0], table, False, False)
-            PORTABLE.convolve(out, weight, None, table, True, True)
-            PORTABLE.convolve(out, weight, weight[0, :, 0], table._replace(onto=empty(2000, 0)), True, False)
-            PORTABLE.weight_gradient(x, out, pairs, torch.float32)
+            out = convolve(x, weight, weight[0, 0], table, False, False)
+            convolve(out, weight, None, table, True, True)
+            convolve(out, weight, weight[0, :, 0], table._replace(onto=empty(2000, 0)), True, False)
+            weight_gradient(x, out, pairs, torch.float32)
 
     launches = planned_launches(arch, layers)
-    assert len(launches) == 21
+    assert len(launches) == 23
     for launch in launches:
         assert_fit_for(arch, launch, tensor_cores=launch.kernel.__name__.endswith(("matmul", "multiply_splits")))
 
@@ -148,6 +163,15 @@ def test_a_built_map_needs_no_sync_and_a_new_scan_no_kernel(monkeypatch):
     x.features.normal_()
     graph.replay()
     torch.testing.assert_close(replayed, results(model, x), atol=0, rtol=0)
+
+
+@kernel_devices
+def test_a_layer_takes_rows_that_are_no_longer_aligned(where):
+    layer, x = sparse.Conv3d(8, 8).to(where, torch.float16), line(range(9), device=where)
+    memory = torch.randn(9 * 8 + 1, dtype=torch.float16, device=where)
+    for features in (memory[:-1], memory[1:], memory[:-1]):
+        given = x.with_features(features.view(9, 8))
+        torch.testing.assert_close(*on_both_paths(lambda given=given: layer(given).features))
 
 
 @pytest.mark.gpu

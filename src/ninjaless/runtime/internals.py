@@ -63,8 +63,15 @@ is_any_autocast_enabled: Callable[[], int] = _query("_C._is_any_autocast_enabled
 # A context in which an op skips its own autograd kernel. Without it, `torch.library.register_autograd` does the work.
 below_autograd = _private("_C._AutoDispatchBelowAutograd", lambda guard: hasattr(guard, "__enter__"))
 
+_has_function_base = _private("_C._FunctionBase", lambda base: issubclass(torch.autograd.Function, base) and base.apply)
+
 # Called in a backward pass, it has a function run at that pass's end. It serves only to tidy up, so it may do nothing.
 after_backward = _private("autograd.Variable._execution_engine.queue_callback") or (lambda function: None)
+
+
+def apply_outside_functorch(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less the Python in which that looks for torch.func's wrappers."""
+    return super(torch.autograd.Function, function).apply if _has_function_base else function.apply
 
 
 def is_transformed(tensors: Iterable[object]) -> bool:

@@ -57,7 +57,9 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     mutated: ClassVar[tuple[str, ...]] = ()  # the tensors that it writes to
     has_gradients: ClassVar[bool] = False  # if not, autograd sees the PyTorch twin
     saves_results: ClassVar[bool] = False
-    sizes_repeat: ClassVar[bool] = True  # if not, `prepare` may depend only on dtype, device and settings
+    sizes_repeat: ClassVar[bool] = (
+        True  # if not, `prepare` may depend only on dtypes, device, settings and `fixed_sizes`
+    )
     precedes_another: ClassVar[bool] = False  # so `which_path` skips it, to answer for the op that follows
     checked_tensors: ClassVar[int | None] = None  # the first so many; the others are our own, and need no gradient
 
@@ -98,6 +100,10 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     @abstractmethod
     def prepare(self, tensors: Tensors, settings: Settings) -> Callable[[Tensors], Result]:
         """Choose a backend and plan its launches. This may depend on all but the tensors' contents and addresses."""
+
+    def fixed_sizes(self, tensors: Tensors) -> Hashable:
+        """Those that `prepare` reads, if the others do not repeat."""
+        return ()
 
     def flops(self, tensors: Tensors, settings: Settings) -> int:
         return 0
@@ -165,6 +171,8 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
     def _find(
         self, layouts: list[Hashable] | None, tensors: Tensors, options: Any, check: Callable[..., Settings] | None
     ) -> tuple[Callable[[Tensors], Result], Settings]:
+        if layouts and not self.sizes_repeat:
+            layouts.append(self.fixed_sizes(tensors))
         if found := self._prepared.get(key := _key(layouts, options, check)):
             return found
         settings = check(tensors, *options) if check else options
@@ -191,14 +199,15 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
 
     def _register_autograd(self, name: str) -> None:
         names = self.tensors._fields
-        differentiable = names[: self.checked_tensors]
+        differentiable, places = names[: self.checked_tensors], {name: place for place, name in enumerate(names)}
 
         def save(ctx: Any, tensors: Tensors, settings: Settings, result: Any) -> None:
             kept = [*tensors, *result] if self.saves_results else list(tensors)
             for name in self.not_saved(tensors):
-                kept[names.index(name)] = None
+                kept[places[name]] = None
             ctx.save_for_backward(*kept)
-            ctx.set_materialize_grads(self.results == 1)
+            if self.results > 1:
+                ctx.set_materialize_grads(False)
             ctx.settings = settings
 
         def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -214,7 +223,8 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
             return result
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._with_autograd = typing.cast(Any, type(name, (torch.autograd.Function,), methods)).apply
+        function: Any = type(name, (torch.autograd.Function,), methods)
+        self._with_autograd = internals.apply_outside_functorch(function)
 
         def autograd_kernel(*flat: object) -> Result:
             """`torch.library.register_autograd`, less the 20 microseconds that it spends on flattening arguments."""
@@ -225,7 +235,7 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
 
             tensors, settings = self._named(flat)
             internals.teach_flop_counters(_flop_formulas)  # an exported program comes straight here
-            return self._with_autograd(*tensors, (run, tensors, settings)) if _is_recorded(tensors) else run(tensors)
+            return function.apply(*tensors, (run, tensors, settings)) if _is_recorded(tensors) else run(tensors)
 
         if internals.below_autograd:
             _library.impl(name, autograd_kernel, "Autograd")

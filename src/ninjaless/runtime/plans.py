@@ -24,6 +24,7 @@ INT32_LIMIT = 2**31
 ONE = Divisor(Constant(1), None, None)
 
 Launcher = Callable[[Sequence[Any]], None]  # takes tensors laid out like those that it was planned for
+Resizable = Callable[[int, Sequence[Any], Sequence[int]], None]  # takes programs, tensors and sizes
 Fixed = tuple[Sequence[object], Mapping[str, object]]  # a kernel's last arguments, and its compiler's options
 Count = TypeVar("Count", int, Tensor)
 _Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
@@ -156,9 +157,28 @@ class Unplanned:
         self._kernel, self._fixed = kernel, fixed
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: object) -> None:
+    def prepare(self, *settings: object) -> Resizable:
+        """For calls whose tensors are always on one device and of the same dtypes, which it then need not read."""
+        aligned: Callable[..., None] | None = None
+
+        def launch(programs: int, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
+            nonlocal aligned
+            addresses = [each.data_ptr() for each in tensors if each is not None]
+            if math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES:
+                self(programs, tensors, sizes, *settings)
+            elif aligned and programs:
+                aligned(programs, addresses, sizes)
+            else:
+                aligned = self(programs, tensors, sizes, *settings) or aligned
+
+        return launch
+
+    def __call__(
+        self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: object
+    ) -> Callable[..., None] | None:
+        """Returns the bound launch, if a GPU ran it."""
         if not programs:
-            return
+            return None
         addresses = [each.data_ptr() for each in tensors if each is not None]
         is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
         dtypes = tuple([None if each is None else each.dtype for each in tensors])
@@ -166,9 +186,11 @@ class Unplanned:
         if isinstance(rehearsal := paths.dry_run.get(), Rehearsal):
             rehearsal.add(self._launch(programs, kinds, sizes, settings), tensors)
         elif (index := tensors[0].get_device()) >= 0:
-            self._bound(index, kinds, len(sizes), settings)(programs, addresses, sizes)
+            (bound := self._bound(index, kinds, len(sizes), settings))(programs, addresses, sizes)
+            return bound
         else:
             interpreter.run(self._launch(programs, kinds, sizes, settings), tensors)
+        return None
 
     def _launch(self, programs: int, kinds: Sequence[Any], sizes: Sequence[int], settings: Sequence[object]) -> Launch:
         (fixed, options), misalignments = self._fixed(*settings), iter(kinds[1])

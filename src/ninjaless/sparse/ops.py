@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from torch.nn import functional
 
 from ninjaless.runtime.internals import is_any_autocast_enabled
 from ninjaless.runtime.ops import FLOATS, Gradients, Op, autocast
-from ninjaless.sparse.backends import Backend, backend_for
-from ninjaless.sparse.backends.pytorch import PYTORCH
+from ninjaless.sparse.backends import backend_for, pytorch
 from ninjaless.sparse.maps.sites import KernelMap
 from ninjaless.sparse.maps.tables import Pairs, Table
 
 _NO_TABLE, _NO_PAIRS = (None, None, None, None), (None, None, None)
+_ONLY_FORWARD = "bias", *Table._fields
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, reverse: bool = False) -> Tensor:
@@ -122,10 +122,6 @@ class GradientSettings(NamedTuple):
     dtype: torch.dtype
 
 
-def _convolve_on(backend: Backend, inputs: Inputs, how: Orientation) -> Tensor:
-    return backend.convolve(inputs.x, inputs.weight, inputs.bias, inputs.table, how.weight_transposed, how.taps_flipped)
-
-
 class _Convolution(Op[Inputs, Orientation, Tensor]):
     has_gradients, sizes_repeat = True, False
     checked_tensors = 3
@@ -137,11 +133,16 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         return inputs.x.new_empty((inputs.table.outputs, how.out_channels(inputs.weight)))
 
     def in_pytorch(self, inputs: Inputs, how: Orientation) -> Tensor:
-        return _convolve_on(PYTORCH, inputs, how)
+        x, weight, bias = inputs.x, inputs.weight, inputs.bias
+        return pytorch.convolve(x, weight, bias, inputs.table, how.weight_transposed, how.taps_flipped)
+
+    def fixed_sizes(self, inputs: Inputs) -> Hashable:
+        return inputs.x.shape[1], inputs.weight.shape, inputs.onto is None
 
     def prepare(self, inputs: Inputs, how: Orientation) -> Callable[[Inputs], Tensor]:
         backend = backend_for(inputs.x.device, inputs.x.dtype)
-        return lambda inputs: _convolve_on(backend, inputs, how)
+        convolve = backend.convolution(inputs.x, inputs.weight, inputs.table, how.weight_transposed, how.taps_flipped)
+        return lambda inputs: convolve(inputs.x, inputs.weight, inputs.bias, inputs.table)
 
     def flops(self, inputs: Inputs, how: Orientation) -> int:
         """While a compiler traces, the table has no contents, and every tap counts."""
@@ -151,7 +152,7 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         return 2 * pairs * inputs.weight.shape[-2] * inputs.weight.shape[-1]
 
     def not_saved(self, inputs: Inputs) -> Iterable[str]:
-        return ("bias",) if inputs.weight.requires_grad else ("bias", "x")
+        return _ONLY_FORWARD if inputs.weight.requires_grad else (*_ONLY_FORWARD, "x")
 
     def gradients(self, inputs: Inputs, how: Orientation, needed: Container[str], *results: Tensor) -> Gradients:
         if torch.is_grad_enabled():
@@ -179,11 +180,15 @@ class _WeightGradient(Op[GradientInputs, GradientSettings, Tensor]):
         )
 
     def in_pytorch(self, inputs: GradientInputs, settings: GradientSettings) -> Tensor:
-        return PYTORCH.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+        return pytorch.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+
+    def fixed_sizes(self, inputs: GradientInputs) -> Hashable:
+        return inputs.x.shape[1], inputs.grad.shape[1], inputs.starts.shape
 
     def prepare(self, inputs: GradientInputs, settings: GradientSettings) -> Callable[[GradientInputs], Tensor]:
         backend = backend_for(inputs.x.device, torch.promote_types(inputs.x.dtype, settings.dtype))
-        return lambda inputs: backend.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+        gradient = backend.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+        return lambda inputs: gradient(inputs.x, inputs.grad, inputs.pairs)
 
     def flops(self, inputs: GradientInputs, settings: GradientSettings) -> int:
         return 2 * inputs.sources.shape[0] * inputs.x.shape[1] * inputs.grad.shape[1]

@@ -145,7 +145,7 @@ def level_of(x: SparseConvTensor) -> Level:
         raise RuntimeError("spconv's layers cannot be a part of a graph; drop fullgraph=True")
     shape, sites = three(x.spatial_shape), known.sites_from(x.indices)
     check_coordinates(sites.coordinates)
-    low, high = sites.index.bounds
+    low, high = sites.index.box
     if min(low) < 0 or any(top >= size for top, size in zip(high, (x.batch_size, *shape), strict=True)):
         warn_once(
             "Some indices lie outside batch_size or spatial_shape. spconv loses some of their neighbours, and "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -23,12 +24,18 @@ class Backend(Protocol):
     def index(self, coordinates: Tensor) -> SortedIndex:
         """What finds rows by their coordinates."""
 
-    def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, table: Table, weight_transposed: bool, taps_flipped: bool
-    ) -> Tensor:
-        """`weight` is `[*taps, in_channels, out_channels]`, once the two flags have been applied to it."""
+    def convolution(
+        self, x: Tensor, weight: Tensor, table: Table, weight_transposed: bool, taps_flipped: bool
+    ) -> Callable[[Tensor, Tensor, Tensor | None, Table], Tensor]:
+        """A function of x, weight, bias and table, for any that differ from these only in their rows.
 
-    def weight_gradient(self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype) -> Tensor: ...
+        `weight` is `[*taps, in_channels, out_channels]`, once the two flags have been applied to it.
+        """
+
+    def weight_gradient(
+        self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype
+    ) -> Callable[[Tensor, Tensor, Pairs], Tensor]:
+        """Likewise a function of x, out_grad and pairs."""
 
 
 BACKENDS: tuple[Backend, ...] = PORTABLE, PYTORCH

@@ -11,11 +11,12 @@ from torch import Tensor
 from ninjaless.runtime.plans import INT32_LIMIT, Unplanned, ceil_div, constants, power_of_two_above
 from ninjaless.sparse.coordinates import Bounds
 from ninjaless.sparse.geometry import Stencil
-from ninjaless.sparse.kernels import hashing, striding, tabulating
+from ninjaless.sparse.kernels import hashing, pairing, striding, tabulating
 from ninjaless.sparse.maps.sorted_index import SortedIndex
-from ninjaless.sparse.maps.tables import BAND, Table, significance
+from ninjaless.sparse.maps.tables import BAND, Pairs, Table, significance
 
-_ROWS, _PROBES = 128, 512  # of one block
+_ROWS, _PROBES, _PLACES = 128, 512, 1024  # of one block, at a time
+_CHUNKS = 512  # in all; the host adds up their counts of pairs
 _SURVEY = 9  # entries after the slots
 _MOST_CANDIDATES = 27  # cells that may read one voxel; beyond these, dropping repeats axis by axis saves memory
 
@@ -37,7 +38,8 @@ class HashIndex(SortedIndex):
 
     def look_up(self, targets: Tensor, stencil: Stencil, reverse: bool) -> tuple[Tensor, Tensor]:
         rows, taps = targets.shape[0], len(stencil.taps)
-        found, keys, bits = targets.new_empty((rows, taps)), targets.new_empty(rows), 8 if taps <= 8 else 32
+        bits, dtype = (8, torch.uint8) if taps <= 8 else (32, torch.int32)  # a sort takes a pass for each byte
+        found, keys = targets.new_empty((rows, taps)), targets.new_empty(rows, dtype=dtype)
         tensors = targets, _described(stencil, targets.device), self.coordinates, self._slots, found, keys
         _look_up(
             ceil_div(rows, _PROBES // bits), tensors, (rows, self._last_slot, taps, *stencil.stride), reverse, bits
@@ -49,6 +51,16 @@ class HashIndex(SortedIndex):
         table = Table(order, found.new_empty((taps, rows)), found.new_empty(ceil_div(rows, BAND)))
         _arrange(ceil_div(rows, BAND), (found, order, table.neighbors, table.masks), (rows, taps))
         return table
+
+    def pairs(self, table: Table) -> Pairs:
+        taps, rows = table.neighbors.shape
+        chunks = max(min(ceil_div(rows, _PLACES), _CHUNKS // taps), 1)
+        counts = table.neighbors.new_empty(taps * chunks)
+        _count_pairs(taps * chunks, (table.neighbors, counts), (rows, chunks))
+        starts, total = table.order.new_empty(taps + 1), sum(counts.tolist())
+        pairs = Pairs(counts.new_empty(total), counts.new_empty(total), starts)
+        _list_pairs(taps * chunks, (table.neighbors, table.order, counts, *pairs), (rows, chunks))
+        return pairs
 
     def readers(self, stencil: Stencil, box: Bounds) -> Tensor:
         (_, *low), (last_sample, *high) = box
@@ -87,5 +99,9 @@ _insert, _number_readers, _numbered_cells = (
 )
 _look_up = Unplanned(
     tabulating.look_up, lambda reverse, bits: (constants(reverse, bits, _PROBES // bits), {"num_warps": 4})
+)
+_count_pairs, _list_pairs = (
+    Unplanned(kernel, lambda: (constants(_PLACES), {"num_warps": 8}))
+    for kernel in (pairing.count_pairs, pairing.list_pairs)
 )
 _arrange = Unplanned(tabulating.arrange, lambda: ((), {"num_warps": 4}))

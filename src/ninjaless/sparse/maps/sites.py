@@ -20,6 +20,7 @@ from ninjaless.sparse.tracing import for_keeps
 
 Made = TypeVar("Made")
 MOST_VOXELS = 2**29  # a hash table's slots are counted in 32 bits
+_FURTHEST = 3 * 2**29  # that a window may lie, in 32 bits
 _LOWEST, _HIGHEST = (-(2**31),) * 3, (2**31 - 1,) * 3
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
@@ -45,20 +46,31 @@ class Index:
     """Finds rows by their coordinates. Of rows that have the same, it sees only the first.
 
     `first_rows` and `places` are None if all differ. Otherwise they lead to the distinct voxels, in which maps
-    count, and back.
+    count, and back. `box` holds every voxel. Given one, and no repeats, building this does not wait for the GPU.
     """
 
-    def __init__(self, coordinates: Tensor, may_repeat: bool) -> None:
+    def __init__(self, coordinates: Tensor, may_repeat: bool, box: grid.Bounds | None = None) -> None:
         self.coordinates, self._finder = coordinates, backend_for(coordinates.device).index(coordinates)
         self.first_rows: Tensor | None = None
         self.places: Tensor | None = None
+        if box is not None and not may_repeat and len(coordinates) and _is_in_range(box):
+            self.box = box
+            return
         bounds, seems_to_repeat = self._finder.survey()
-        self.bounds = _in_range(bounds)
+        self.box = self.bounds = _in_range(bounds)
         if may_repeat and seems_to_repeat:
             voxels, places = grid.distinct(coordinates)
             if len(voxels) < len(coordinates):
                 self.coordinates, self._finder = voxels, backend_for(voxels.device).index(voxels)
                 self.first_rows, self.places = grid.find(voxels, coordinates), places
+
+    @cached_property
+    def bounds(self) -> grid.Bounds:
+        """The smallest box."""
+        return self._finder.survey()[0]
+
+    def pairs_in(self, table: Table) -> Pairs:
+        return self._finder.pairs(table)
 
     def table_for(self, targets: Tensor, stencil: Stencil, reverse: bool) -> Table:
         found, keys = self._finder.look_up(targets, stencil, reverse)
@@ -71,19 +83,24 @@ class Index:
 
     def readers(self, stencil: Stencil, first: Sequence[int] = _LOWEST, last: Sequence[int] = _HIGHEST) -> Sites:
         """The cells from `first` to `last` whose window holds a voxel, sorted."""
-        low, high = map(list, self.bounds)
+        low, high = map(list, self.box)
         for column, (axis, step) in enumerate(zip(stencil.offsets, stencil.stride, strict=True), 1):
             low[column] = max(ceil_div(low[column] - max(axis), step), first[column - 1])
             high[column] = min((high[column] - min(axis)) // step, last[column - 1])
-        return Sites(self._finder.readers(stencil, (low, high)), may_repeat=False)
+        return Sites(self._finder.readers(stencil, (low, high)), may_repeat=False, box=(low, high))
 
     def divided_by(self, stride: tuple[int, ...]) -> Sites:
         return self.readers(Stencil(tuple(tuple(range(step)) for step in stride), stride))
 
 
-def _in_range(bounds: grid.Bounds) -> grid.Bounds:
+def _is_in_range(bounds: grid.Bounds) -> bool:
     low, high = bounds
-    if low[0] < 0 or max(-min(low), max(high)) > LARGEST_COORDINATE:
+    return low[0] >= 0 and max(-min(low), max(high)) <= LARGEST_COORDINATE
+
+
+def _in_range(bounds: grid.Bounds) -> grid.Bounds:
+    if not _is_in_range(bounds):
+        low, high = bounds
         raise ValueError(
             f"coordinates run from {low} to {high}; the batch index must not be negative, and all must be under "
             "2**30 in magnitude. Check the order of the columns, or use larger voxels."
@@ -103,8 +120,8 @@ class Sites:
 
     contents: Tensor  # of the program's tensor, by which `known` tells that these are still its sites
 
-    def __init__(self, coordinates: Tensor, may_repeat: bool = True) -> None:
-        self.coordinates, self._may_repeat = coordinates, may_repeat
+    def __init__(self, coordinates: Tensor, may_repeat: bool = True, box: grid.Bounds | None = None) -> None:
+        self.coordinates, self._may_repeat, self._box = coordinates, may_repeat, box
         self._cache: dict[Any, Any] = {}
         self.broke_a_graph = False
 
@@ -118,18 +135,17 @@ class Sites:
 
     @cached_property
     def bounds(self) -> grid.Bounds:
-        return _in_range(grid.bounds_of(self.coordinates))
+        index = self._cache.get("index")
+        return index.bounds if index else _in_range(grid.bounds_of(self.coordinates))
 
     @property
     def index(self) -> Index:
-        return self.derive("index", self._checked_index)
+        return self._cache.get("index") or self.derive("index", self._checked_index)
 
     def _checked_index(self) -> Index:
         if self.coordinates.dtype == torch.int64:
             _ = self.bounds  # before the narrowing could hide an overflow
-        index = Index(_packed(self.coordinates), self._may_repeat)
-        self.bounds = index.bounds
-        return index
+        return Index(_packed(self.coordinates), self._may_repeat, self._box)
 
     def derive(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """`make` runs once. Its result must not refer to these sites, or only the garbage collector could free them."""
@@ -140,7 +156,7 @@ class Sites:
         place = 0
         while True:
             key = stencil, place
-            known = self.derive(key, functools.partial(self._new_map, target, stencil, key))
+            known = self._cache.get(key) or self.derive(key, functools.partial(self._new_map, target, stencil, key))
             if known.target is target.index:
                 return known
             place += 1
@@ -152,16 +168,17 @@ class Sites:
         return map
 
 
+def _reach(bounds: grid.Bounds, stencil: Stencil) -> int:
+    return max([max(-low, high) * step for low, high, step in zip(*bounds, (1, *stencil.stride), strict=True)])
+
+
 class KernelMap:
     """Which source rows each target row reads through each tap. Its parts are built when first needed."""
 
     watcher: weakref.ref[Sites]  # drops the map from its source's cache when the target dies
 
     def __init__(self, source: Index, target: Index, stencil: Stencil) -> None:
-        reach = max(
-            max(-low, high) * step for low, high, step in zip(*target.bounds, (1, *stencil.stride), strict=True)
-        )
-        if reach > 3 * 2**29:
+        if _reach(target.box, stencil) > _FURTHEST and (reach := _reach(target.bounds, stencil)) > _FURTHEST:
             raise ValueError(f"coordinates times the stride {stencil.stride} reach {reach}; they must stay under 2**30")
         self.source, self.target, self.stencil = source, target, stencil
         self.is_symmetric = source is target and stencil.is_symmetric
@@ -170,13 +187,16 @@ class KernelMap:
 
     def table(self, reverse: bool) -> tuple[Table, bool]:
         """To the targets, or to the sources if `reverse`; and whether its taps are flipped."""
-        if reverse and self.is_symmetric:
-            return self.table(False)[0], True
-        return remembered(self._cache, reverse, functools.partial(self._built, reverse)), False
+        is_flipped = reverse and self.is_symmetric
+        key = reverse and not is_flipped
+        return self._cache.get(key) or remembered(self._cache, key, functools.partial(self._built, key)), is_flipped
 
     def pairs(self, reverse: bool) -> Pairs:
-        sources, targets, starts = remembered(self._cache, "pairs", lambda: Pairs.of(self.table(False)[0]))
-        return Pairs(targets, sources, starts) if reverse else Pairs(sources, targets, starts)
+        pairs = self._cache.get("pairs") or remembered(self._cache, "pairs", self._listed)
+        return Pairs(pairs.targets, pairs.sources, pairs.starts) if reverse else pairs
+
+    def _listed(self) -> Pairs:
+        return self.source.pairs_in(self.table(False)[0])
 
     def _built(self, reverse: bool) -> Table:
         if reverse and not self.stencil.overlaps:

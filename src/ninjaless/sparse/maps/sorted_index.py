@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ninjaless.sparse import coordinates as grid
 from ninjaless.sparse.geometry import Stencil
-from ninjaless.sparse.maps.tables import BAND, Table, significance, taps_per_bit
+from ninjaless.sparse.maps.tables import BAND, Pairs, Table, significance, taps_per_bit
 
 _QUERIES_AT_ONCE = 2**22
 
@@ -48,6 +48,13 @@ class SortedIndex:
         neighbors = found.T.index_select(1, order)
         is_used = functional.pad(neighbors >= 0, (0, -len(order) % BAND)).unflatten(1, (-1, BAND)).any(2)
         return Table(order, neighbors, _masks(is_used, list(range(32))))
+
+    def pairs(self, table: Table) -> Pairs:
+        taps, rows = table.neighbors.shape
+        flat, rows = table.neighbors.view(-1), max(rows, 1)
+        entries = (flat >= 0).nonzero().view(-1)
+        starts = torch.searchsorted(entries, torch.arange(0, (taps + 1) * rows, rows, device=flat.device))
+        return Pairs(flat.take(entries), table.order.int().expand(taps, -1).take(entries), starts)
 
     def readers(self, stencil: Stencil, box: grid.Bounds) -> Tensor:
         """The cells in the box that read any of these, sorted."""

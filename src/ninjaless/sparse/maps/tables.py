@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ninjaless.runtime.plans import ceil_div
@@ -37,14 +36,6 @@ class Pairs(NamedTuple):
     sources: Tensor  # [pairs] int32
     targets: Tensor
     starts: Tensor  # [taps + 1] int64
-
-    @classmethod
-    def of(cls, table: Table) -> Pairs:
-        taps, rows = table.neighbors.shape
-        flat, rows = table.neighbors.view(-1), max(rows, 1)
-        entries = (flat >= 0).nonzero().view(-1)
-        starts = torch.searchsorted(entries, torch.arange(0, (taps + 1) * rows, rows, device=flat.device))
-        return cls(flat.take(entries), table.order.int().expand(taps, -1).take(entries), starts)
 
 
 def taps_per_bit(taps: int) -> int:
