@@ -166,6 +166,24 @@ def test_a_built_map_needs_no_sync_and_a_new_scan_no_kernel(monkeypatch):
 
 
 @kernel_devices
+@pytest.mark.parametrize(("kernel", "stride", "dtype"), [(3, 1, torch.float32), (2, 2, torch.float16)])
+def test_a_weight_may_have_any_layout(kernel, stride, dtype, where):
+    cells = random_coordinates((4, 4, 4), 0.2, device=where)
+    x = sparse.SparseTensor(torch.randn(len(cells), 24, dtype=dtype, device=where).requires_grad_(), cells)
+    layer = sparse.Conv3d(24, 40, kernel, stride).to(where)
+
+    def passes():
+        out = layer(x).features
+        return out, *torch.autograd.grad(out, [x.features, layer.weight], torch.ones_like(out))
+
+    with ninjaless.force_path("triton"):
+        expected = passes()
+        for slowest in (4, 3):  # spconv's, which is read in place; and one that is copied
+            layer.weight.data = layer.weight.data.movedim(slowest, 0).contiguous().movedim(0, slowest)
+            torch.testing.assert_close(passes(), expected)
+
+
+@kernel_devices
 def test_a_layer_takes_rows_that_are_no_longer_aligned(where):
     layer, x = sparse.Conv3d(8, 8).to(where, torch.float16), line(range(9), device=where)
     memory = torch.randn(9 * 8 + 1, dtype=torch.float16, device=where)

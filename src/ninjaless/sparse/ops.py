@@ -137,7 +137,7 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         return pytorch.convolve(x, weight, bias, inputs.table, how.weight_transposed, how.taps_flipped)
 
     def fixed_sizes(self, inputs: Inputs) -> Hashable:
-        return inputs.x.shape[1], inputs.weight.shape, inputs.onto is None
+        return inputs.x.shape[1], inputs.weight.shape, inputs.weight.stride(), inputs.onto is None
 
     def prepare(self, inputs: Inputs, how: Orientation) -> Callable[[Inputs], Tensor]:
         backend = backend_for(inputs.x.device, inputs.x.dtype)

@@ -24,9 +24,13 @@ def _tap_vector(taps: int) -> Constant:
     return Constant(max(power_of_two_above(taps + 1), 32))
 
 
-def _for_gather(sizes: Sizes, transposed: bool, flipped: bool) -> Fixed:
+def _strides(tap: int, row: int, is_transposed: bool) -> convolution.Strides:
+    return convolution.Strides(fixed_size(tap), fixed_size(row), Constant(is_transposed))
+
+
+def _for_gather(sizes: Sizes, strides: tuple[int, int, bool], flipped: bool) -> Fixed:
     _, _, taps, _ = sizes
-    return _fixed(sizes, taps_per_bit(taps), int(flipped), Constant(transposed))
+    return _fixed(sizes, taps_per_bit(taps), int(flipped), _strides(*strides))
 
 
 def _for_splits(sizes: Sizes) -> Fixed:
@@ -39,6 +43,6 @@ def _for_sums(size: int, taps: int) -> Fixed:
 
 
 gather_matmul = Unplanned(convolution.gather_matmul, _for_gather)
-scatter_matmul = Unplanned(convolution.scatter_matmul, lambda sizes, transposed: _fixed(sizes, Constant(transposed)))
+scatter_matmul = Unplanned(convolution.scatter_matmul, lambda sizes, strides: _fixed(sizes, _strides(*strides)))
 multiply_splits = Unplanned(weight_gradient.multiply_splits, _for_splits)
 sum_splits = Unplanned(weight_gradient.sum_splits, _for_sums)

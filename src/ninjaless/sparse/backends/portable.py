@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ninjaless.runtime import device
-from ninjaless.runtime.plans import ceil_div
+from ninjaless.runtime.plans import INT32_LIMIT, ceil_div
 from ninjaless.sparse.backends import configs
 from ninjaless.sparse.maps.sorted_index import SortedIndex
 from ninjaless.sparse.maps.tables import Pairs, Table
@@ -34,8 +34,13 @@ class Portable:
         channels = _, out_channels = x.shape[1], weight.shape[-2 if weight_transposed else -1]
         config = configs.convolution_config(device.gpu_of(x.device), *channels, x.itemsize, scatters)
         block_m, channel_blocks = config.block_m, ceil_div(out_channels, config.block_n)
-        gather = launches.gather_matmul.prepare((*channels, taps, config), weight_transposed, taps_flipped)
-        scatter = launches.scatter_matmul.prepare((*channels, taps, config), weight_transposed)
+        height, width = weight.shape[-2:]
+        if is_outputs_first := _is_outputs_first(weight):
+            strides, memory_format = (height, taps * height, not weight_transposed), torch.preserve_format
+        else:
+            strides, memory_format = (height * width, width, weight_transposed), torch.contiguous_format
+        gather = launches.gather_matmul.prepare((*channels, taps, config), strides, taps_flipped)
+        scatter = launches.scatter_matmul.prepare((*channels, taps, config), strides)
 
         def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, table: Table) -> Tensor:
             order, neighbors, masks, onto = table
@@ -44,8 +49,8 @@ class Portable:
             if bias is not None:
                 bias = (bias if bias.itemsize < 8 else bias.float()).contiguous()
             if weight.dtype is not dtype:  # `to` takes a microsecond to do nothing
-                weight = weight.to(dtype, memory_format=torch.contiguous_format)
-            tensors = x.contiguous(), weight.contiguous(), bias, out, order, neighbors
+                weight = weight.to(dtype, memory_format=memory_format)
+            tensors = x.contiguous(), weight if is_outputs_first else weight.contiguous(), bias, out, order, neighbors
             programs = ceil_div(rows, block_m) * channel_blocks
             if scatters:
                 out.zero_() if bias is None else out.copy_(bias)  # for rows that are nobody's neighbour
@@ -79,6 +84,11 @@ class Portable:
             return result
 
         return gradient
+
+
+def _is_outputs_first(weight: Tensor) -> bool:
+    """Whether it is a view of `[out_channels, *taps, in_channels]`, as spconv stores it. That needs no copy."""
+    return not weight.is_contiguous() and weight.movedim(-1, 0).is_contiguous() and weight.numel() < INT32_LIMIT
 
 
 PORTABLE = Portable()

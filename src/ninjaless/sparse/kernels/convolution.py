@@ -1,10 +1,20 @@
 """Implicit GEMMs: each block gathers rows straight into the tensor cores, and each output is written once."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from ninjaless.sparse.kernels.rows import Layer, load_rows
 from ninjaless.sparse.kernels.tabulating import BAND
+
+
+class Strides(NamedTuple):
+    """Of a weight. A row holds all the outputs of one input, or if transposed all the inputs of one output."""
+
+    tap: tl.tensor
+    row: tl.tensor
+    is_transposed: tl.constexpr
 
 
 @triton.jit
@@ -14,12 +24,12 @@ def lowest_bit(mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _entries(inner: tl.tensor, channel: tl.tensor, layer: Layer, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """The offsets of a block of weights within one tap's matrix."""
-    if TRANSPOSED:
-        return inner[:, None] + channel[None, :] * layer.inputs
+def _weights(weight: tl.tensor, strides: Strides, tap: tl.tensor, inner: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    """The addresses of a block of one tap's matrix."""
+    if strides.is_transposed:
+        return weight + tap * strides.tap + (inner[:, None] + channel[None, :] * strides.row)
     else:
-        return inner[:, None] * layer.outputs + channel[None, :]
+        return weight + tap * strides.tap + (inner[:, None] * strides.row + channel[None, :])
 
 
 @triton.jit
@@ -46,11 +56,11 @@ def gather_matmul(
     layer: Layer,
     taps_per_bit: tl.tensor,
     taps_flipped: tl.tensor,
-    TRANSPOSED: tl.constexpr,
+    strides: Strides,
 ) -> None:
     """out[order[p]] = bias + the sum over taps t of x[neighbors[t, p]] @ weight[t].
 
-    `weight` is `[taps, inputs, outputs]`, once its matrices are TRANSPOSED and its taps flipped, if so asked.
+    `weight` is `[taps, inputs, outputs]`, once its taps are flipped, if so asked.
     """
     channel_blocks = tl.cdiv(layer.outputs, layer.block_n)
     first = tl.program_id(0) // channel_blocks * layer.block_m
@@ -72,7 +82,7 @@ def gather_matmul(
         inner = tl.multiple_of(k, layer.block_k) + ahead
         features = load_rows(x, neighbor, neighbor >= 0, inner, layer.inputs)
         stored_tap = tl.where(taps_flipped != 0, layer.taps - 1 - tap, tap).to(tl.int64)
-        matrix = weight + stored_tap * layer.inputs * layer.outputs + _entries(inner, channel, layer, TRANSPOSED)
+        matrix = _weights(weight, strides, stored_tap, inner, channel)
         in_matrix = ((inner < layer.inputs) & (tap < layer.taps))[:, None] & (channel < layer.outputs)[None, :]
         sums = tl.dot(features, tl.load(matrix, in_matrix, other=0.0), sums, input_precision="tf32x3")
 
@@ -95,7 +105,7 @@ def scatter_matmul(
     neighbors: tl.tensor,
     rows: tl.tensor,
     layer: Layer,
-    TRANSPOSED: tl.constexpr,
+    strides: Strides,
 ) -> None:
     """out[neighbors[t, p]] = bias + x[order[p]] @ weight[t], where no row is a neighbour twice. A block takes a tap."""
     channel_blocks = tl.cdiv(layer.outputs, layer.block_n)
@@ -108,7 +118,7 @@ def scatter_matmul(
         sums = tl.zeros((layer.block_m, layer.block_n), tl.float32)
         for k in range(0, layer.inputs, layer.block_k):
             inner = k + tl.arange(0, layer.block_k)
-            matrix = weight + tap * layer.inputs * layer.outputs + _entries(inner, channel, layer, TRANSPOSED)
+            matrix = _weights(weight, strides, tap, inner, channel)
             weights = tl.load(matrix, (inner < layer.inputs)[:, None] & (channel < layer.outputs)[None, :], other=0.0)
             features = load_rows(x, row, neighbor >= 0, inner, layer.inputs)
             sums = tl.dot(features, weights, sums, input_precision="tf32x3")
