@@ -1,6 +1,7 @@
 """Real optimum-quanto. The patch cannot be undone, so each program here has a process of its own, with no PATH."""
 
 import importlib.metadata
+import types
 
 import pytest
 
@@ -46,6 +47,6 @@ def test_unpatched_quanto_and_ninjaless_read_each_others_checkpoints(tmp_path):
 
 
 def test_another_version_is_refused(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.2.3")
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [types.SimpleNamespace(version="0.2.3")])
     with pytest.raises(ValueError, match=r"0\.2\.3 is installed; run: pip install optimum-quanto==0\.2\.7"):
         ninjaless.compat.enable("optimum-quanto")

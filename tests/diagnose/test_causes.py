@@ -1,15 +1,18 @@
 """Made-up logs that are not the rules' own samples: their causes, and fixes that fit the versions in them."""
 
+import io
 import re
 
 import pytest
 
 from ninjaless.compat import catalog
-from ninjaless.diagnose.explanation import explain_text
+from ninjaless.diagnose import reading
+from ninjaless.diagnose.explanation import explain, explain_text
 from ninjaless.diagnose.rules import served
 
 SITE = "/env/lib/python3.11/site-packages"
 NO_NVCC = "OSError: CUDA_HOME environment variable is not set."
+NO_HEADER = "fatal error: Python.h: No such file or directory"
 XFORMERS = "xFormers can't load C++/CUDA extensions. xFormers was built for:\n PyTorch 2.7.0+cu126 with CUDA 1206"
 WHEEL = f"ERROR: quick-1.0+cu12torch2.5cxx11abiFALSE{'x' * 40}-cp310-cp310-linux_x86_64.whl is not a supported wheel"
 NEW_MSVC = "/include/crt/host_config.h(160): fatal error C1189: unsupported Microsoft Visual Studio version!"
@@ -132,6 +135,33 @@ def test_the_toolset_is_one_that_the_toolkit_takes(cuda, toolset):
 )
 def test_build_is_offered_where_it_can_work(log, offered):
     assert ("ninjaless build pip install ." in commands(log)) == offered
+
+
+def test_a_failed_build_recommends_only_what_it_lacked():
+    def fix_after(log, *tried):
+        return explain(reading.pieces(io.BytesIO(log.encode()), "log"), given=dict.fromkeys(tried, "yes"))[0][0].fix
+
+    aged = 'a.cu(9): error: identifier "FLT_MAX" is undefined'
+    assert "ninjaless build" not in fix_after(MISMATCH.format("11.8", "12.4"), "had_toolchain")
+    assert "ninjaless build" not in fix_after(aged, "had_toolchain", "had_repairs")
+    assert "ninjaless build" in fix_after(aged, "had_toolchain")
+
+
+@pytest.mark.parametrize(
+    ("log", "offered"),
+    [
+        ("RuntimeError: Failed to find C compiler. Please specify via CC environment variable.", True),
+        (f"/tmp/a/cuda_utils.c:6:10: {NO_HEADER}", True),
+        (f'/usr/bin/ld: cannot find -lcuda\nFile "{SITE}/triton/runtime/build.py", line 51', True),
+        (r"C:\Temp\a\__triton_launcher.c:3: error: include file 'Python.h' not found", True),
+        ("AssertionError: libcuda.so cannot found!", True),
+        (f"torch==2.5.1+cu124\n/tmp/a/cuda_utils.c:6:10: {NO_HEADER}", False),
+        (f'/tmp/a/hip_utils.c:4:10: {NO_HEADER}\nFile "{SITE}/triton/runtime/build.py", line 51', False),
+        (f"ops.cpp:6:10: {NO_HEADER}", False),
+    ],
+)
+def test_triton_is_provided_where_its_launcher_did_not_build(log, offered):
+    assert (commands(log)[:1] == ["ninjaless provide triton"]) == offered
 
 
 def test_a_pin_comes_with_what_makes_it_count():

@@ -174,7 +174,7 @@ def test_a_failed_build_of_dense_attention_gets_a_spec_that_is_served(log, spec)
 )
 def test_a_failure_of_fastvideos_kernels_gets_a_spec_that_is_served(log, spec):
     (finding,) = explain_text(f"{log}\nRuntimeError: Failed to find C compiler.").findings
-    assert re.findall(r"ninjaless provide (.*)", finding.fix) == [spec] * bool(spec)
+    assert re.findall(r"ninjaless provide (.*)", finding.fix) == ["triton", *[spec] * bool(spec)]
 
 
 @pytest.mark.parametrize("separator", ["\n", " "])

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from ninjaless import repairs
 from ninjaless.cli import app
-from ninjaless.compat import installation
+from ninjaless.compat import installation, patching
 from ninjaless.diagnose import doctor, machine, toolchain
 from ninjaless.diagnose.downloads import Download
 
@@ -72,6 +72,15 @@ def test_a_bare_machine(tool):
         "python-dev-files-missing",
         "ninja-missing",
     ]
+
+
+def test_doctor_offers_the_triton_spec_until_it_is_there(tool, monkeypatch):
+    pytest.importorskip("triton")
+    (check,) = doctor._triton(TORCH)
+    assert "without a C compiler and Python.h, torch.compile" in check.detail
+    assert check.fix.endswith("ninjaless provide triton")
+    monkeypatch.setattr(sys, "meta_path", [patching._Finder("triton", None), *sys.meta_path])
+    assert [each.status for each in doctor._triton(TORCH)] == [doctor.OK]
 
 
 def test_a_sound_machine_and_each_way_to_break_it(tool, tmp_path, monkeypatch):

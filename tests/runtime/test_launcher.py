@@ -16,7 +16,7 @@ from ninjaless.runtime.device import KNOWN_GPUS
 from ninjaless.runtime.nvidia import triton_compiler
 from ninjaless.runtime.nvidia.binding import Packed
 from ninjaless.runtime.nvidia.cubin import parameter_sizes
-from ninjaless.runtime.nvidia.launcher import _CONFIG, _Frame, _launcher_of, check_layout
+from ninjaless.runtime.nvidia.launcher import CONFIG, Frame, _launcher_of, check_layout
 from ninjaless.runtime.plans import Planned
 from tests.compiling import planned_launches
 from tests.processes import run_python
@@ -109,7 +109,7 @@ def test_the_cache_tells_compilers_apart(monkeypatch, tmp_path):
 
 
 def test_varying_parameters_adjoin_after_the_config():
-    frame = _Frame([b"abc", "2s", b"d", "4s"])
+    frame = Frame([b"abc", "2s", b"d", "4s"])
     frame.buffer[56:62] = b"xy1234"
     contents = [ctypes.string_at(address, size) for address, size in zip(frame.table, [3, 2, 1, 4], strict=True)]
     assert contents == [b"abc", b"xy", b"d", b"1234"]
@@ -130,8 +130,8 @@ def test_a_launch_hands_the_driver_its_shape_stream_and_values(count, monkeypatc
         launch_kernel=launch_kernel,
         current_stream=lambda _: 7,
         attributes=b"",
-        pack=struct.Struct(f"<{_CONFIG}{count}i").pack_into,
-        new_frame=lambda: _Frame(["i"] * count),
+        pack=struct.Struct(f"<{CONFIG}{count}i").pack_into,
+        new_frame=lambda: Frame(["i"] * count),
     )
     launch(b"s" * 28, *range(5, 5 + count))
     assert seen == [(b"s" * 28 + struct.pack("<4xQ", 7), list(range(5, 5 + count)))]

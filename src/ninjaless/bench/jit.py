@@ -120,6 +120,10 @@ def _launch(device: torch.device) -> HostTrial:
     return HostTrial(lambda: module.saxpy[1, 256](x, y, 2.0, 256), timing.host_milliseconds, {"CuPy": Peer(cupy)})
 
 
+def _triton_launch(device: torch.device) -> HostTrial:
+    return importlib.import_module("ninjaless.bench.triton_launches").trial(device)  # imports Triton
+
+
 def cases() -> list[Case]:
     return [
         Case("cuda-cold", "compile, load and launch a new source", _cold_cuda),
@@ -127,4 +131,5 @@ def cases() -> list[Case]:
         Case("cuda-cached", "load from the disk cache, and launch", functools.partial(_cached, cuda_saxpy)),
         Case("slang-cached", "load from the disk cache, and launch", functools.partial(_cached, slang_saxpy)),
         Case("cuda-launch", "one launch, with its arguments checked", _launch),
+        Case("triton-launch", "one launch of a Triton kernel, under the `triton` SPEC", _triton_launch),
     ]

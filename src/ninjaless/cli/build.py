@@ -90,7 +90,8 @@ def _run(command: list[str], toolchain: Toolchain, repairs: bool, logs: Path, sa
         status = run_logged(command, installing.variables(toolchain, repairs, journal), log)
     if status:
         with log.open("rb") as stream, suppress(ValueError):
-            found = explanation.explain(reading.pieces(stream, "the log"))
+            tried = dict.fromkeys(["had_toolchain", *["had_repairs"] * repairs], "yes")
+            found = explanation.explain(reading.pieces(stream, "the log"), given=tried)
             errors.print(f"\n{report.as_text(found)}" if found.findings else "")
     if made := sorted(line for line in said if line.startswith("repair:")):
         with log.open("a", encoding="utf-8") as stream:

@@ -29,10 +29,12 @@ class Package(NamedTuple):
     also_stands_in: bool = False  # a patch that becomes a stand-in where the release asked for is not installed
     has_cuda_builds: bool = False  # pip also knows it as name-cu118, name-cu124 and so on
     needs: str = ""  # a package that is served with it, in the same build
+    other_names: tuple[str, ...] = ()  # under which pip installs the same package
+    and_later: bool = False  # releases after those listed are served too
 
     def is_named(self, name: str) -> bool:
         pattern = f"{self.module}(-cu[0-9]+)?" if self.has_cuda_builds else canonicalize_name(self.name)
-        return bool(re.fullmatch(pattern, canonicalize_name(name)))
+        return bool(re.fullmatch("|".join([pattern, *self.other_names]), canonicalize_name(name)))
 
     @property
     def needed(self) -> list[str]:
@@ -178,6 +180,14 @@ PACKAGES = (
             ),
         ),
     ),
+    Package(
+        "triton",
+        "triton",
+        is_patch=True,
+        generations=(_generation("3.4.0 3.5.0 3.5.1 3.6.0 3.7.0 3.7.1 3.8.0 3.9.0", "and later"),),
+        other_names=("triton-windows", "pytorch-triton"),
+        and_later=True,
+    ),
 )
 INSTALLER = "ninjaless"  # in a stand-in's metadata
 URL_ADVICE = "A git or URL requirement always builds: remove that line, or make it a plain name==version."
@@ -231,7 +241,8 @@ def parse(spec: str) -> tuple[Package, Requirement]:
 
 
 def is_release(package: Package, version: str) -> bool:
-    return Version(Version(version).base_version) in map(Version, package.releases)
+    base, releases = Version(Version(version).base_version), list(map(Version, package.releases))
+    return base in releases or (package.and_later and base > releases[0])
 
 
 def real_version(package: Package) -> str | None:
@@ -247,10 +258,12 @@ def is_real(distribution: importlib.metadata.Distribution) -> bool:
 def _installed_version(package: Package, requirement: Requirement) -> str:
     wanted = [release for release in package.releases if requirement.specifier.contains(release)] or package.releases
     remedy = f"run: pip install {package.name}=={wanted[-1]}"
-    try:
-        version = importlib.metadata.version(package.name)
-    except importlib.metadata.PackageNotFoundError:
-        raise ValueError(f"{package.name} is patched, not replaced, and is not installed; {remedy}") from None
+    if package.module == "triton":  # each torch needs its own
+        remedy = "it comes with torch 2.8 and later for NVIDIA GPUs, or on Windows as triton-windows"
+    names = package.name, *package.other_names
+    found = (each.version for name in names for each in importlib.metadata.distributions(name=name))
+    if not (version := next(found, None)):
+        raise ValueError(f"{package.name} is patched, not replaced, and is not installed; {remedy}")
     if not is_release(package, version) or not requirement.specifier.contains(version, prereleases=True):
         raise ValueError(
             f"SPEC is {str(requirement)!r} and {package.name} {version} is installed; {remedy}. "

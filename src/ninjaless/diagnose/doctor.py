@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import shutil
@@ -236,6 +237,25 @@ def _python_headers(torch: Torch) -> Checks:
         yield _problem("Python.h", f"not in {torch.python_include}", "python-dev-files-missing", python=python)
 
 
+def _triton(torch: Torch) -> Checks:
+    """ninjaless's own kernels never take Triton's launcher. A program's do, and torch.compile's."""
+    if not importlib.util.find_spec("triton"):
+        return
+    has_compiler = IS_WINDOWS or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    lacks = ["a C compiler"] * (not has_compiler) + ["Python.h"] * (
+        not Path(torch.python_include, "Python.h").is_file()
+    )
+    if any(getattr(finder, "name", None) == "triton" for finder in sys.meta_path):  # the patch, waiting for its import
+        yield Check("Triton's launcher", OK, "ninjaless's, which builds nothing")
+    elif lacks:
+        detail = f"without {' and '.join(lacks)}, torch.compile and other packages' Triton kernels fail"
+        has_spec = versions.release(torch.version) >= (2, 8)
+        fix = "Use ninjaless's:\n    ninjaless provide triton" if has_spec else "From torch 2.8, ninjaless has its own."
+        yield Check("Triton's launcher", WARNING, detail, fix=fix)
+    else:
+        yield Check("Triton's launcher", OK, "Triton's own, which it builds from C")
+
+
 def _ninja() -> Checks:
     if shutil.which("ninja"):
         yield Check("ninja", OK, machine.ask(["ninja", "--version"]))
@@ -265,6 +285,7 @@ def _submodules(source: Path) -> Checks:
 _CUDA_CHECKS = (
     ("driver", _driver),
     ("GPUs", _gpus),
+    ("Triton's launcher", _triton),
     ("toolkit", _toolkits),
     ("nvcc's targets", _architectures),
     ("nvcc", _nvcc),

@@ -57,14 +57,17 @@ def explain_text(text: str, redact: Callable[[str], str] = str) -> Explanation:
     return explain(reading.pieces(io.BytesIO(text.encode(errors="replace")), "the output"), redact)
 
 
-def explain(pieces: Iterable[reading.Piece], redact: Callable[[str], str] = str) -> Explanation:
-    """`redact` is applied to all that is quoted from the log."""
+def explain(
+    pieces: Iterable[reading.Piece], redact: Callable[[str], str] = str, given: Facts | None = None
+) -> Explanation:
+    """`redact` is applied to all that is quoted from the log. `given` facts overrule the log's."""
     found = patterns.search(pieces, _PATTERNS)
-    facts = context.facts_from(found)
+    facts = context.facts_from(found) | (given or {})
     causes = _causes(found, facts)[:_MOST_FINDINGS]
     findings = [_finding(hit, facts, redact) for hit in causes]
     if causes and not causes[0].rule.stops_torch:
-        findings[0] = findings[0]._replace(fix="\n".join([findings[0].fix, *served.steps(found, facts)]))
+        steps = *served.for_triton(found, facts), findings[0].fix, *served.steps(found, facts)
+        findings[0] = findings[0]._replace(fix="\n".join(steps))
     return Explanation(findings, environment.described(facts))
 
 

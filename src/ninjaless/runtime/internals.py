@@ -219,11 +219,22 @@ def traced_frame() -> tuple[bool, object]:
         return False, None
 
 
-def _as_extension_method(function: Callable[..., object]) -> Any:
-    """What pybind11 would make of it. Neither it nor what it calls is compiled, though compiled code calls it."""
+def _skip_frames(function: Callable[..., object]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def outside_compiler(function: Function) -> Function:
+    """Where compiled code calls it eagerly, torch.compile does not start on it. If it does, that only takes time."""
+    with contextlib.suppress(AttributeError, TypeError):
+        _skip_frames(function)
+    return function
+
+
+def _as_extension_method(function: Callable[..., object]) -> Any:
+    """What pybind11 would make of it. Neither it nor what it calls is compiled, though compiled code calls it."""
+    _skip_frames(function)
     return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyInstanceMethod_New", ctypes.pythonapi))(function)
 
 
@@ -309,6 +320,17 @@ def triton_ptxas(arch: int) -> tuple[str, str] | None:
         return found if isinstance(found, tuple) else (found.path, found.version)
     except (ImportError, AttributeError, TypeError):
         return None
+
+
+def triton_allocator(kind: str) -> Callable[[int, int, int], object]:
+    """What gives a kernel its "global" or "profile" scratch memory. There is no public way to ask."""
+    import triton
+    from triton.runtime import _allocation
+
+    if kind == "profile" and not getattr(_allocation, "has_profile_allocator", lambda: True)():
+        return triton.runtime.driver.active.allocate_default_profile_scratch
+    holder = _allocation._profile_allocator if kind == "profile" else _allocation._allocator
+    return holder.get() if hasattr(holder, "get") else holder
 
 
 def _with_globals(function: Any, **replaced: object) -> Any:

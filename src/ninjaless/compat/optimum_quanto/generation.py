@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ninjaless.compat import patching
+from ninjaless.compat import patching, triton
 
 
 def install(is_untouched: Callable[[], bool]) -> None:
@@ -23,7 +24,11 @@ def install(is_untouched: Callable[[], bool]) -> None:
 
 
 def _can_build_launchers() -> bool:
-    """`torch.compile` has Triton build C. Where that would fail, a program must keep running without it."""
+    """`torch.compile` has an unpatched Triton build C. Where that would fail, a program must keep running eagerly."""
+    if not importlib.util.find_spec("triton"):
+        return False
+    with contextlib.suppress(Exception):
+        importlib.import_module("triton")  # which applies the patch, if one is waiting
     has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
-    return bool(has_compiler and has_headers and importlib.util.find_spec("triton"))
+    return triton.is_patched() or bool(has_compiler and has_headers)

@@ -115,7 +115,7 @@ RULES = (
     ),
     Rule(
         "host-compiler-missing",
-        ("Triton found no C compiler for its launcher. The ops of ninjaless need none; torch.compile does.",),
+        ("Triton found no C compiler for its launcher. torch.compile needs that too.",),
         ("Linux: $ sudo apt install gcc python3-dev", "Windows: Use the triton-windows that matches torch; from 3.2.0.post13 it brings a compiler."),
         (Sign("failed to find c compiler", "RuntimeError: Failed to find C compiler. Please specify via CC environment variable."),),
     ),

@@ -126,18 +126,24 @@ def has_cuda_11(facts: Mapping[str, str]) -> bool:
     return older("torch_cuda", 12)(facts) or older("torch", 2, 1)(facts)
 
 
-def build(benefit: str, otherwise: tuple[Step, ...] = ()) -> Either:
-    """`ninjaless build`, where it can get an nvcc."""
+_IN_VAIN = {
+    "had_toolchain": "ninjaless's toolchain did not cure this. Look in the project's build files for a compiler or toolkit of its own.",
+    "had_repairs": "ninjaless's repairs did not reach this.",
+}
+
+
+def build(benefit: str, otherwise: tuple[Step, ...] = (), tried: str = "had_toolchain") -> Either:
+    """`ninjaless build`, where it can get an nvcc, unless the fact `tried` says that this log is its own."""
     offer = (
         f"Linux: Put `ninjaless build` before your build command. It {benefit}:",
         "Linux: $ ninjaless build pip install .",
         Either(lambda facts: older("cuda", 12)(facts) and "torch_cuda" not in facts, ("Linux: That needs a torch built with CUDA 12 or later.",)),
     )
-    return Either(has_cuda_11, otherwise, offer)
+    return Either(known(tried), (_IN_VAIN[tried],), (Either(has_cuda_11, otherwise, offer),))
 
 
 BUILD = build("sets up an nvcc and a compiler that match torch", ("Linux: With a torch built for CUDA 12 or later, ninjaless could fetch the toolchain. An older nvcc comes only from NVIDIA.",))
-REPAIR = build("repairs this without editing the project")
+REPAIR = build("repairs this without editing the project", tried="had_repairs")
 CUDA_ON_WINDOWS = (
     "Windows: Install the CUDA toolkit that matches `torch.version.cuda`, with its compiler, and point CUDA_HOME at it.",
     r'Windows: $ set "CUDA_HOME=C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA\v{wanted_cuda}"',

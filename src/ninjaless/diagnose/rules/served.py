@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ninjaless.diagnose import environment
 from ninjaless.diagnose.patterns import Match
+from ninjaless.diagnose.rules.schema import older
 
 
 class StandIn(NamedTuple):
@@ -61,8 +62,18 @@ STAND_INS = (
     StandIn("spconv", r"2\.(2\.[0-36]|3\.[0-8])", ("spconv<.|/>core_cc", "spconv/build/", "<cumm|spconv>/<tensorview|core_cc|src/csrc>", "tv::tensor' in function")),
 )
 _ONLY_IN_SPCONV_1 = ("libspconv.so", "src/spconv/", "spconv/spconv_ops")
+_TRITON_BUILDS_C = ("triton/runtime/build.py", "/cuda_utils.c", "__triton_launcher", "failed to find c compiler", "libcuda.so cannot found")
+_OTHER_GPUS = ("<hip|spirv>_utils", "triton/backends/<amd|intel>/", "+rocm")
 
-PATTERNS = (*_ONLY_IN_SPCONV_1, *(sign for each in STAND_INS for sign in (each.pin, *each.signs_of_installing, *each.signs_of_importing)))
+PATTERNS = (*_ONLY_IN_SPCONV_1, *_TRITON_BUILDS_C, *_OTHER_GPUS, *(sign for each in STAND_INS for sign in (each.pin, *each.signs_of_installing, *each.signs_of_importing)))
+
+
+def for_triton(found: Mapping[str, list[Match]], facts: Mapping[str, str]) -> list[str]:
+    """Whatever stopped Triton's C from building, it need not be built."""
+    if found.keys().isdisjoint(_TRITON_BUILDS_C) or found.keys() & _OTHER_GPUS or older("torch", 2, 8)(facts):
+        return []
+    needs = "" if "torch" in facts else " That takes torch 2.8 or later."
+    return [f"Have Triton and torch.compile launch through ninjaless, which builds nothing.{needs}", "    ninjaless provide triton", "Or else:"]
 
 
 def steps(found: Mapping[str, list[Match]], facts: Mapping[str, str]) -> list[str]:

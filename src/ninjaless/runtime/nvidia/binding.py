@@ -91,7 +91,8 @@ def _fitting(cubin: Cubin, gpu: Gpu) -> Cubin:
 
 def bind(launch: Launch, device: torch.device) -> Callable[[Sequence[Tensor]], None]:
     """The result takes the call's tensors."""
-    from ninjaless.runtime.nvidia.driver import DriverError, tensor_map
+    from ninjaless.runtime.nvidia.driver import DriverError
+    from ninjaless.runtime.nvidia.tensor_maps import tensor_map
 
     start, shape, addressed = _load(launch, device)
     sources = [

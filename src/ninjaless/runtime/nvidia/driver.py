@@ -12,16 +12,6 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cuda
 
-from ninjaless.runtime.arguments import swizzle_bytes
-
-TENSOR_MAP_SIZE = 128
-# Where a descriptor has this bit, TMA may touch so many bytes from its address on, even for a box out of bounds.
-# The driver sets it by the shape, not by the memory that is there. CUTLASS and Triton clear it too.
-_IS_LARGE, _LARGE_TENSOR = 1 << 21, 128 * 1024
-_EARLY_START = ctypes.create_string_buffer(
-    struct.pack("<i4xi60x", cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-)
-
 _UNREADABLE = ("INVALID_IMAGE", "INVALID_SOURCE", "NO_BINARY_FOR_GPU", "CALL_REQUIRES_NEWER_DRIVER")
 # A kernel that ends in one of these spoils its context, and every later call returns the same.
 _FAULTS = (
@@ -29,6 +19,7 @@ _FAULTS = (
     *("ASSERT", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ECC_UNCORRECTABLE"),
 )
 _modules: dict[tuple[bytes, int], Any] = {}
+_attribute_tables: dict[bytes, Any] = {}  # launches hold their addresses
 
 
 class DriverError(RuntimeError):
@@ -95,6 +86,10 @@ class current:
             cuda.cuCtxSetCurrent(self._previous)
 
 
+def current_of_torch() -> current:
+    return current(torch.cuda.current_device())
+
+
 @functools.cache
 def shared_memory_limit(index: int) -> int:
     primary_context(index)
@@ -104,10 +99,15 @@ def shared_memory_limit(index: int) -> int:
 
 @functools.cache
 def load(image: bytes, symbol: str, index: int) -> Any:
-    """Load a kernel on a device for the life of the process, and let it use all the shared memory there is."""
+    """Load a kernel on a device for the life of the process."""
+    return function_in(module(image, index), symbol, index)
+
+
+def function_in(module: Any, symbol: str, index: int) -> Any:
+    """It may use all the shared memory there is."""
     attributes = cuda.CUfunction_attribute
     with current(index):
-        function = _with_memory(cuda.cuModuleGetFunction, module(image, index), symbol.encode())
+        function = _with_memory(cuda.cuModuleGetFunction, module, symbol.encode())
         static = check(cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = shared_memory_limit(index) - static
         check(cuda.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
@@ -117,10 +117,13 @@ def load(image: bytes, symbol: str, index: int) -> Any:
 def module(image: bytes, index: int) -> Any:
     """An image's one copy on a device, so that its kernels share their `__device__` and `__constant__` variables."""
     if (image, index) not in _modules:
-        with current(index):
-            loaded = _with_memory(cuda.cuModuleLoadData, image)
-        _modules.setdefault((image, index), loaded)  # of threads that race, all use the first's
+        _modules.setdefault((image, index), new_module(image, index))  # of threads that race, all use the first's
     return _modules[image, index]
+
+
+def new_module(image: bytes, index: int) -> Any:
+    with current(index):
+        return _with_memory(cuda.cuModuleLoadData, image)
 
 
 def _with_memory(call: Any, *arguments: Any) -> Any:
@@ -132,48 +135,21 @@ def _with_memory(call: Any, *arguments: Any) -> Any:
 
 
 def early_start() -> bytes:
-    """The end of a CUlaunchConfig for a programmatic dependent launch, which graphs can hold from CUDA 12.3 on."""
-    return struct.pack("<QI", ctypes.addressof(_EARLY_START), check(cuda.cuDriverGetVersion()) >= 12030)
+    """For a programmatic dependent launch, which graphs can hold from CUDA 12.3 on."""
+    return launch_attributes(("PROGRAMMATIC_STREAM_SERIALIZATION", (1,))) if cuda_version() >= (12, 3) else b""
+
+
+def launch_attributes(*attributes: tuple[str, tuple[int, ...]]) -> bytes:
+    """The end of a CUlaunchConfig, from the name and the numbers of each attribute."""
+    names = cuda.CUlaunchAttributeID
+    rows = b"".join(
+        struct.pack("<i4x64s", getattr(names, f"CU_LAUNCH_ATTRIBUTE_{name}"), struct.pack(f"<{len(value)}I", *value))
+        for name, value in attributes
+    )
+    table = _attribute_tables.setdefault(rows, ctypes.create_string_buffer(rows))
+    return struct.pack("<QI", ctypes.addressof(table), len(attributes))
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-@functools.lru_cache(maxsize=4096)
-def tensor_map(
-    address: int,
-    index: int,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    box: tuple[int, ...],
-    span: int,
-) -> bytes:
-    """Encode a TMA descriptor that is swizzled, and reads zeros out of bounds. Axes are outermost first."""
-    # Through ctypes, because the result must be 64-byte aligned and cuda-bindings' own object is not.
-    room = ctypes.create_string_buffer(2 * TENSOR_MAP_SIZE)
-    aligned = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_SIZE
-    itemsize, swizzle = dtype.itemsize, swizzle_bytes(dtype, box)
-    kind = "FLOAT32" if dtype == torch.float32 else f"UINT{8 * itemsize}"  # it matters only to copies that add
-    wide, narrow = ctypes.c_uint64 * len(shape), ctypes.c_uint32 * len(shape)
-    with current(index):
-        status = library().cuTensorMapEncodeTiled(
-            ctypes.c_void_p(aligned),
-            int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
-            len(shape),
-            ctypes.c_void_p(address),
-            wide(*reversed(shape)),
-            wide(*(stride * itemsize for stride in reversed(strides[:-1]))),
-            narrow(swizzle // itemsize, *reversed(box[:-1])),  # a wider row takes several copies
-            narrow(*[1] * len(shape)),
-            int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B")),
-            int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
-            int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        )
-    check((status,))
-    if span * itemsize < _LARGE_TENSOR:
-        ctypes.c_uint64.from_address(aligned + 8).value &= ~_IS_LARGE
-    return ctypes.string_at(aligned, TENSOR_MAP_SIZE)

@@ -15,7 +15,7 @@ from ninjaless.runtime import internals
 from ninjaless.runtime.nvidia import driver
 from ninjaless.runtime.nvidia.cubin import parameter_sizes
 
-_CONFIG = "28s4xQ16s"  # the shape, the stream, and the attributes' address and count
+CONFIG = "28s4xQ16s"  # the shape, the stream, and the attributes' address and count
 
 # A kernel parameter: its bytes if every launch passes the same, or else the `struct` format of its value.
 Parameter = bytes | str
@@ -32,7 +32,7 @@ def _size(parameter: Parameter) -> int:
     return len(parameter) if isinstance(parameter, bytes) else struct.calcsize("<" + parameter)
 
 
-class _Frame:
+class Frame:
     """The memory that the driver reads at a launch: its CUlaunchConfig, the arguments, and a table of pointers to them.
 
     Varying parameters follow the config and adjoin, so that one `pack_into` writes all that a launch changes.
@@ -41,8 +41,8 @@ class _Frame:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         order = sorted(range(len(parameters)), key=lambda index: isinstance(parameters[index], bytes))
         contents = [p if isinstance(p := parameters[index], bytes) else bytes(_size(p)) for index in order]
-        self.buffer = ctypes.create_string_buffer(bytes(_size(_CONFIG)) + b"".join(contents))
-        starts = accumulate(map(len, contents), initial=ctypes.addressof(self.buffer) + _size(_CONFIG))
+        self.buffer = ctypes.create_string_buffer(bytes(_size(CONFIG)) + b"".join(contents))
+        starts = accumulate(map(len, contents), initial=ctypes.addressof(self.buffer) + _size(CONFIG))
         self.table = (ctypes.c_void_p * len(order))(*(start for _, start in sorted(zip(order, starts, strict=False))))
         self.config, self.arguments = ctypes.byref(self.buffer), ctypes.byref(self.table)
 
@@ -55,7 +55,7 @@ def launcher(
     Given the `ptx` of an image for an older GPU, the driver assembles that for this one.
     """
     check_layout(image, symbol, parameters)
-    layout = struct.Struct("<" + _CONFIG + "".join(p for p in parameters if isinstance(p, str)))
+    layout = struct.Struct("<" + CONFIG + "".join(p for p in parameters if isinstance(p, str)))
     _, _, _, *values = layout.unpack(bytes(layout.size))
     return _launcher_of(len(values))(
         index=index,
@@ -65,7 +65,7 @@ def launcher(
         current_stream=internals.stream_getter(index),
         attributes=driver.early_start() if starts_early else b"",
         pack=layout.pack_into,
-        new_frame=functools.partial(_Frame, parameters),
+        new_frame=functools.partial(Frame, parameters),
     )
 
 
