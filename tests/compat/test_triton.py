@@ -93,10 +93,12 @@ def test_tuples_are_flattened_and_options_become_attributes(launches):
     assert b"".join(parameters) == struct.pack("<QQfiQQ", 16, 32, 2, 9, 0, 0)
     assert launch((3, 0, 5), *arguments) is None
 
-    launch = launches(programs.scale, kinds, {"nothing": None, "BLOCK": 128}, **options)
-    utils.loaded[FUNCTION].append(8)
-    with pytest.raises(RuntimeError, match=r"takes parameters of .* provide --undo triton"):
-        launch((1, 1, 1), *arguments)
+    for sizes in ([8, 8, 4, 4, 8, 8, 8], [8, 8, 4], [8, 8, 4, 8, 8, 8], [8, 8, 4, 4]):
+        launch = launches(programs.scale, kinds, {"nothing": None, "BLOCK": 128}, **options)
+        utils.loaded[FUNCTION] = sizes
+        refused = pytest.raises(RuntimeError, match=r"takes parameters of .* provide --undo triton")
+        with contextlib.nullcontext() if sizes == [8, 8, 4, 4] else refused:  # PTX of its own, with no scratch
+            launch((1, 1, 1), *arguments)
 
 
 def test_a_descriptor_is_taken_apart_where_there_is_no_tma(launches):

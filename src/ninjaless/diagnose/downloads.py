@@ -66,7 +66,9 @@ class Download(NamedTuple):
         if self.source == "PyPI":
             has_pip = importlib.util.find_spec("pip") or not shutil.which("uv")
             installer = (
-                [sys.executable, "-m", "pip", "install"] if has_pip else ["uv", "pip", "install", "-p", sys.executable]
+                [sys.executable, "-m", "pip", "install", "--no-warn-conflicts"]  # with packages that it leaves alone
+                if has_pip
+                else ["uv", "pip", "install", "-p", sys.executable]
             )
             command = [*installer, "-q", "--only-binary", ":all:", "--target", str(self.folder), *self.packages]
             subprocess.run(command, check=True)

@@ -59,7 +59,8 @@ def launcher(source: Any, metadata: Any) -> Callable[..., None]:
 
     def first_launch(function: int) -> object:
         packed = [struct.calcsize(each) for each in formats]
-        if packed != (expected := utils.loaded.get(function, packed)):
+        expected = utils.loaded.get(function, packed)
+        if packed[: max(len(expected), len(parameters))] != expected:  # hand-written PTX may lack the scratch pointers
             raise RuntimeError(
                 f"kernel {metadata.name} takes parameters of {expected} bytes, but ninjaless packs {packed}. Please "
                 "report this with Triton's version, and meanwhile run: ninjaless provide --undo triton"
