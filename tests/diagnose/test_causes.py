@@ -137,6 +137,12 @@ def test_build_is_offered_where_it_can_work(log, offered):
     assert ("ninjaless build pip install ." in commands(log)) == offered
 
 
+def test_an_extension_that_is_built_at_run_time_keeps_its_toolchain():
+    assert commands(f'File "{SITE}/torch/utils/cpp_extension.py", line 2268, in _jit_compile\n{NO_NVCC}')[0] == (
+        "ninjaless build --keep"
+    )
+
+
 def test_a_failed_build_recommends_only_what_it_lacked():
     def fix_after(log, *tried):
         return explain(reading.pieces(io.BytesIO(log.encode()), "log"), given=dict.fromkeys(tried, "yes"))[0][0].fix

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import ninjaless
-from ninjaless.cli import bench, build, compat, demo, diagnose, output
+from ninjaless.cli import bench, build, compat, demo, diagnose, install, output
 
 app = typer.Typer(
     help="Fast GPU ops for PyTorch with no build step.",
@@ -22,6 +22,7 @@ app.command()(demo.demo)
 app.command()(bench.bench)
 app.command(context_settings={"allow_interspersed_args": False})(compat.run)
 app.command()(compat.provide)
+app.command()(install.install)
 app.command()(diagnose.explain)
 app.command()(diagnose.doctor)
 app.command(context_settings={"allow_interspersed_args": False})(build.build)

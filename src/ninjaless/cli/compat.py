@@ -43,12 +43,14 @@ def provide(
         chosen = [] if undo else catalog.resolve_all(specs)
         with signals.deferred():
             removed = [(package.name, installation.undo(package)) for package in packages if undo]
-            if chosen:
-                installation.provide(chosen)
+            replaced = [was for each in chosen if (was := installation.provided_as(each.package)) not in (None, each)]
+            installation.provide(chosen)
     except (ValueError, OSError) as error:
         fail(error)
     for name, was_there in removed:
         say(f"{name}: {'removed' if was_there else 'was not provided here'}")
+    for was in replaced:
+        say(f"{was} is replaced.")
     for served in chosen:
         effect = (
             "is patched when imported" if served.package.is_patch else "is provided, and pip counts it as installed"

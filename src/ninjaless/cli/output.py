@@ -23,10 +23,13 @@ def say(text: str) -> None:
         print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
 
 
+def printable(text: str) -> str:
+    """A path or an argument in it may hold characters that a terminal would act on."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
 def complain(message: object) -> None:
-    """A path or an argument in the message may hold characters that a terminal would act on."""
-    shown = (each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(message))
-    errors.print(f"ninjaless: {''.join(shown)}")
+    errors.print(f"ninjaless: {printable(str(message))}")
 
 
 def fail(message: object, status: int = 2) -> NoReturn:

@@ -190,7 +190,7 @@ PACKAGES = (
     ),
 )
 INSTALLER = "ninjaless"  # in a stand-in's metadata
-URL_ADVICE = "A git or URL requirement always builds: remove that line, or make it a plain name==version."
+URL_ADVICE = "With pip, a git or URL requirement always builds: remove that line, or use `ninjaless install`."
 
 
 def resolve_all(specs: Iterable[str]) -> list[Served]:

@@ -28,13 +28,28 @@ def site_packages() -> Path:
 
 def provide(chosen: list[Served]) -> None:
     """All of them are installed, or nothing changes."""
+    if not chosen:
+        return
     with _alone():
-        for package, _ in chosen:
-            if not package.is_patch:
-                _refuse_to_overwrite(package)
+        check(chosen)
         texts = {path: text for served in chosen for path, text in files.installed(served).items()}
         shared = [package.module for package, _ in chosen if package.guests]
         _exchange([path for package, _ in chosen for path in _provided(package)], texts, shared)
+
+
+def check(chosen: list[Served]) -> None:
+    for package, _ in chosen:
+        if not package.is_patch:
+            _refuse_to_overwrite(package)
+
+
+def provided_as(package: Package) -> Served | None:
+    """The stand-in that is here for it, which may be another of its CUDA builds."""
+    for path in _provided(package):
+        if path.suffix == ".dist-info":
+            name, _, version = path.stem.partition("-")
+            return Served(parse(name)[0]._replace(is_patch=False), version)
+    return None
 
 
 def undo(package: Package) -> bool:

@@ -139,7 +139,9 @@ def build(benefit: str, otherwise: tuple[Step, ...] = (), tried: str = "had_tool
         "Linux: $ ninjaless build pip install .",
         Either(lambda facts: older("cuda", 12)(facts) and "torch_cuda" not in facts, ("Linux: That needs a torch built with CUDA 12 or later.",)),
     )
-    return Either(known(tried), (_IN_VAIN[tried],), (Either(has_cuda_11, otherwise, offer),))
+    for_good = f"Linux: The program builds this as it runs. Run this once; it {benefit}:", "Linux: $ ninjaless build --keep"
+    fitting = Either(lambda facts: "builds_at_run_time" in facts and "runs_setup" not in facts, for_good, offer)
+    return Either(known(tried), (_IN_VAIN[tried],), (Either(has_cuda_11, otherwise, (fitting,)),))
 
 
 BUILD = build("sets up an nvcc and a compiler that match torch", ("Linux: With a torch built for CUDA 12 or later, ninjaless could fetch the toolchain. An older nvcc comes only from NVIDIA.",))

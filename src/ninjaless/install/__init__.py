@@ -1,0 +1,1 @@
+"""`ninjaless install`: reading requirements, and planning who supplies each. Nothing here changes the environment."""
