@@ -100,7 +100,7 @@ def convolve(x, weight, bias, table, *orientation):
 
 
 def weight_gradient(x, out_grad, pairs, dtype):
-    return PORTABLE.weight_gradient(x, out_grad, pairs, dtype)(x, out_grad, pairs)
+    return PORTABLE.weight_gradient(x, out_grad, pairs, dtype, False)(x, out_grad, pairs)
 
 
 def line(xs, features=None, device="cpu"):

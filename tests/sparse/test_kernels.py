@@ -9,6 +9,7 @@ pytest.importorskip("triton")
 
 import ninjaless
 from ninjaless import sparse
+from ninjaless.sparse import ops
 from ninjaless.sparse.coordinates import bounds_of
 from ninjaless.sparse.geometry import stencil_of
 from ninjaless.sparse.maps.hash_index import HashIndex
@@ -172,15 +173,17 @@ def test_a_weight_may_have_any_layout(kernel, stride, dtype, where):
     x = sparse.SparseTensor(torch.randn(len(cells), 24, dtype=dtype, device=where).requires_grad_(), cells)
     layer = sparse.Conv3d(24, 40, kernel, stride).to(where)
 
-    def passes():
-        out = layer(x).features
-        return out, *torch.autograd.grad(out, [x.features, layer.weight], torch.ones_like(out))
+    def passes(weight, outputs_first=False):
+        out = ops.convolve(x.features, weight.requires_grad_(), layer.bias, map, outputs_first=outputs_first)
+        x_grad, weight_grad = torch.autograd.grad(out, [x.features, weight], out_grad)
+        return out, x_grad, weight_grad.movedim(0, -1) if outputs_first else weight_grad
 
     with ninjaless.force_path("triton"):
-        expected = passes()
-        for slowest in (4, 3):  # spconv's, which is read in place; and one that is copied
-            layer.weight.data = layer.weight.data.movedim(slowest, 0).contiguous().movedim(0, slowest)
-            torch.testing.assert_close(passes(), expected)
+        weight, coarse = layer.weight.detach(), layer(x)
+        map, out_grad = x.level.sites.map_to(coarse.level.sites, layer._stencil), torch.randn_like(coarse.features)
+        expected = passes(weight)
+        torch.testing.assert_close(passes(weight.movedim(-1, 0).contiguous(), outputs_first=True), expected)
+        torch.testing.assert_close(passes(weight.mT.contiguous().mT), expected)  # which is copied
 
 
 @kernel_devices

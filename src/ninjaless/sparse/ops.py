@@ -21,22 +21,26 @@ _NO_TABLE, _NO_PAIRS = (None, None, None, None), (None, None, None)
 _ONLY_FORWARD = "bias", *Table._fields
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, reverse: bool = False) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, reverse: bool = False, outputs_first: bool = False
+) -> Tensor:
     """From the map's source to its target, or in `reverse`. `weight` is `[*taps, in_channels, out_channels]`.
 
-    It computes in x's dtype or autocast's, and gives the weight a gradient in the weight's own.
+    With `outputs_first` it is spconv's `[out_channels, *taps, in_channels]`. It computes in x's dtype or autocast's,
+    and gives the weight a gradient in the weight's own.
     """
     if is_any_autocast_enabled():
         (x,) = autocast(x)
     source, target = (map.target, map.source) if reverse else (map.source, map.target)
-    check(x, weight, bias, map.taps, source.coordinates if source.places is None else source.places)
+    check(x, weight, bias, map.taps, source.coordinates if source.places is None else source.places, outputs_first)
     if source.first_rows is not None:
         x = x.index_select(0, source.first_rows)
     table, flipped = map.table(reverse)
     is_recorded = torch.is_grad_enabled()
     back, back_flipped = map.table(not reverse) if is_recorded and x.requires_grad else (_NO_TABLE, False)
     pairs = map.pairs(reverse) if is_recorded and weight.requires_grad else _NO_PAIRS
-    out = CONVOLUTION(Inputs(x, weight, bias, *table, *back, *pairs), Orientation(False, flipped, back_flipped))
+    how = Orientation(False, flipped, back_flipped, outputs_first)
+    out = CONVOLUTION(Inputs(x, weight, bias, *table, *back, *pairs), how)
     return out if target.places is None else functional.embedding(target.places, out)  # its gradient is deterministic
 
 
@@ -49,13 +53,14 @@ def check_features(x: Tensor, rows: Tensor) -> None:
         raise ValueError(f"features are on {x.device} and the coordinates on {rows.device}; move one with .to()")
 
 
-def check(x: Tensor, weight: Tensor, bias: Tensor | None, taps: int, rows: Tensor) -> None:
+def check(x: Tensor, weight: Tensor, bias: Tensor | None, taps: int, rows: Tensor, outputs_first: bool = False) -> None:
     check_features(x, rows)
-    shape = weight.shape
+    shape = tuple(weight.shape)
+    shape = (*shape[1:], *shape[:1]) if outputs_first else shape
     if len(shape) < 3 or (math.prod(shape[:-2]), shape[-2]) != (taps, x.shape[1]) or 0 in shape:
         raise ValueError(
             f"features have {x.shape[1]} channels, so the weight must be [{taps}, {x.shape[1]}, outputs], "
-            f"not {list(weight.shape)}; check the layer's in_channels and kernel_size"
+            f"not {list(shape)}; check the layer's in_channels and kernel_size"
         )
     if bias is not None and bias.shape != shape[-1:]:
         raise ValueError(f"bias has shape {tuple(bias.shape)}; give one number for each of {shape[-1]} outputs")
@@ -101,9 +106,16 @@ class Orientation(NamedTuple):
     weight_transposed: bool
     taps_flipped: bool
     reverse_taps_flipped: bool
+    outputs_first: bool = False
+
+    def by_tap(self, weight: Tensor) -> Tensor:
+        return weight.movedim(0, -1) if self.outputs_first else weight
 
     def out_channels(self, weight: Tensor) -> int:
-        return weight.shape[-2 if self.weight_transposed else -1]
+        return self.by_tap(weight).shape[-2 if self.weight_transposed else -1]
+
+    def backwards(self) -> Orientation:
+        return Orientation(not self.weight_transposed, self.reverse_taps_flipped, self.taps_flipped, self.outputs_first)
 
 
 class GradientInputs(NamedTuple):
@@ -120,6 +132,7 @@ class GradientInputs(NamedTuple):
 
 class GradientSettings(NamedTuple):
     dtype: torch.dtype
+    taps_inside: bool = False  # the result is `[x's channels, taps, grad's]`, in place of `[taps, x's, grad's]`
 
 
 class _Convolution(Op[Inputs, Orientation, Tensor]):
@@ -133,7 +146,7 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         return inputs.x.new_empty((inputs.table.outputs, how.out_channels(inputs.weight)))
 
     def in_pytorch(self, inputs: Inputs, how: Orientation) -> Tensor:
-        x, weight, bias = inputs.x, inputs.weight, inputs.bias
+        x, weight, bias = inputs.x, how.by_tap(inputs.weight), inputs.bias
         return pytorch.convolve(x, weight, bias, inputs.table, how.weight_transposed, how.taps_flipped)
 
     def fixed_sizes(self, inputs: Inputs) -> Hashable:
@@ -141,15 +154,16 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
 
     def prepare(self, inputs: Inputs, how: Orientation) -> Callable[[Inputs], Tensor]:
         backend = backend_for(inputs.x.device, inputs.x.dtype)
-        convolve = backend.convolution(inputs.x, inputs.weight, inputs.table, how.weight_transposed, how.taps_flipped)
-        return lambda inputs: convolve(inputs.x, inputs.weight, inputs.bias, inputs.table)
+        weight = how.by_tap(inputs.weight)
+        convolve = backend.convolution(inputs.x, weight, inputs.table, how.weight_transposed, how.taps_flipped)
+        return lambda inputs: convolve(inputs.x, how.by_tap(inputs.weight), inputs.bias, inputs.table)
 
     def flops(self, inputs: Inputs, how: Orientation) -> int:
         """While a compiler traces, the table has no contents, and every tap counts."""
         neighbors = inputs.table.neighbors
         is_real = type(neighbors) is Tensor and not neighbors.is_meta
         pairs = int((neighbors >= 0).sum()) if is_real else neighbors.numel()
-        return 2 * pairs * inputs.weight.shape[-2] * inputs.weight.shape[-1]
+        return 2 * pairs * inputs.x.shape[1] * how.out_channels(inputs.weight)
 
     def not_saved(self, inputs: Inputs) -> Iterable[str]:
         return _ONLY_FORWARD if inputs.weight.requires_grad else (*_ONLY_FORWARD, "x")
@@ -160,11 +174,12 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         (out_grad,), grads = results, {}
         if "x" in needed:
             back = Inputs(out_grad, inputs.weight, None, *inputs.reverse_table, *_NO_TABLE, *_NO_PAIRS)
-            grads["x"] = self(back, Orientation(not how.weight_transposed, how.reverse_taps_flipped, how.taps_flipped))
+            grads["x"] = self(back, how.backwards())
         if "weight" in needed:
-            settings = GradientSettings(inputs.weight.dtype)
-            by_tap = WEIGHT_GRADIENT(GradientInputs(inputs.x, out_grad, *inputs.pairs), settings)
-            grads["weight"] = by_tap.view_as(inputs.weight)
+            x, (sources, targets, starts) = inputs.x, inputs.pairs
+            factors = (out_grad, x, targets, sources) if how.outputs_first else (x, out_grad, sources, targets)
+            settings = GradientSettings(inputs.weight.dtype, taps_inside=how.outputs_first)
+            grads["weight"] = WEIGHT_GRADIENT(GradientInputs(*factors, starts), settings).view_as(inputs.weight)
         if "bias" in needed:
             grads["bias"] = out_grad.sum(0, dtype=torch.promote_types(out_grad.dtype, torch.float32))
         return grads
@@ -175,19 +190,19 @@ class _WeightGradient(Op[GradientInputs, GradientSettings, Tensor]):
     checked_tensors = 2
 
     def allocate(self, inputs: GradientInputs, settings: GradientSettings) -> Tensor:
-        return inputs.x.new_empty(
-            (inputs.starts.shape[0] - 1, inputs.x.shape[1], inputs.grad.shape[1]), dtype=settings.dtype
-        )
+        outer = inputs.starts.shape[0] - 1, inputs.x.shape[1]
+        shape = *(outer[::-1] if settings.taps_inside else outer), inputs.grad.shape[1]
+        return inputs.x.new_empty(shape, dtype=settings.dtype)
 
     def in_pytorch(self, inputs: GradientInputs, settings: GradientSettings) -> Tensor:
-        return pytorch.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+        return pytorch.weight_gradient(inputs.x, inputs.grad, inputs.pairs, *settings)
 
     def fixed_sizes(self, inputs: GradientInputs) -> Hashable:
         return inputs.x.shape[1], inputs.grad.shape[1], inputs.starts.shape
 
     def prepare(self, inputs: GradientInputs, settings: GradientSettings) -> Callable[[GradientInputs], Tensor]:
         backend = backend_for(inputs.x.device, torch.promote_types(inputs.x.dtype, settings.dtype))
-        gradient = backend.weight_gradient(inputs.x, inputs.grad, inputs.pairs, settings.dtype)
+        gradient = backend.weight_gradient(inputs.x, inputs.grad, inputs.pairs, *settings)
         return lambda inputs: gradient(inputs.x, inputs.grad, inputs.pairs)
 
     def flops(self, inputs: GradientInputs, settings: GradientSettings) -> int:

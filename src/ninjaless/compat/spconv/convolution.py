@@ -80,8 +80,9 @@ class SparseConvolution(Windowed):
             return input.replace_feature(functional.pointwise(input.features, matrix, self.bias, input.indices))
         step = self._step(input)
         fine, coarse = (step.target, step.source) if step.transposed else (step.source, step.target)
-        weight, map = self.weight.movedim(0, -1), fine.map_to(coarse, step.stencil)
-        out = self._output(input, step, ops.convolve(input.features, weight, self.bias, map, step.transposed))
+        map = fine.map_to(coarse, step.stencil)
+        features = ops.convolve(input.features, self.weight, self.bias, map, step.transposed, outputs_first=True)
+        out = self._output(input, step, features)
         return out if add_input is None else out + add_input
 
 

@@ -33,9 +33,9 @@ class Backend(Protocol):
         """
 
     def weight_gradient(
-        self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype
+        self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype, taps_inside: bool
     ) -> Callable[[Tensor, Tensor, Pairs], Tensor]:
-        """Likewise a function of x, out_grad and pairs."""
+        """Likewise a function of x, out_grad and pairs. The taps are its result's first axis, or its middle one."""
 
 
 BACKENDS: tuple[Backend, ...] = PORTABLE, PYTORCH

@@ -38,8 +38,8 @@ def _for_splits(sizes: Sizes) -> Fixed:
     return _fixed(sizes, _tap_vector(taps))
 
 
-def _for_sums(size: int, taps: int) -> Fixed:
-    return (fixed_size(size), taps, _tap_vector(taps), *constants(8, SUMMED)), {"num_warps": 4}
+def _for_sums(size: int, run: int, taps: int) -> Fixed:
+    return (fixed_size(size), fixed_size(run), taps, _tap_vector(taps), *constants(8, SUMMED)), {"num_warps": 4}
 
 
 gather_matmul = Unplanned(convolution.gather_matmul, _for_gather)

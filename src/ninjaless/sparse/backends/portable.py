@@ -62,7 +62,7 @@ class Portable:
         return convolve
 
     def weight_gradient(
-        self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype
+        self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype, taps_inside: bool
     ) -> Callable[[Tensor, Tensor, Pairs], Tensor]:
         from ninjaless.sparse.backends import launches
 
@@ -71,14 +71,16 @@ class Portable:
         config = configs.gradient_config(gpu := device.gpu_of(x.device), *channels, x.itemsize)
         blocks = ceil_div(in_channels, config.block_m) * ceil_div(out_channels, config.block_n)
         multiply = launches.multiply_splits.prepare((*channels, taps, config))
-        add_up, adders = launches.sum_splits.prepare(size, taps), taps * ceil_div(size, launches.SUMMED)
+        add_up = launches.sum_splits.prepare(size, out_channels if taps_inside else size, taps)
+        adders = taps * ceil_div(size, launches.SUMMED)
+        shape = (in_channels, taps, out_channels) if taps_inside else (taps, *channels)
 
         def gradient(x: Tensor, out_grad: Tensor, pairs: Pairs) -> Tensor:
             count = pairs.sources.shape[0]
             split_length = configs.split_length(gpu, count, blocks)
             most_splits = count // split_length + taps
             partials = x.new_empty(most_splits * size, dtype=torch.float32)
-            result = x.new_empty(taps, *channels, dtype=dtype)
+            result = x.new_empty(shape, dtype=dtype)
             multiply(most_splits * blocks, (x.contiguous(), out_grad.contiguous(), *pairs, partials), (split_length,))
             add_up(adders, (partials, pairs.starts, result), (split_length,))
             return result

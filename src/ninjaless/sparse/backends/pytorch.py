@@ -29,7 +29,7 @@ def convolve(
         return (out if bias is None else out + bias).to(x.dtype)
 
 
-def weight_gradient(x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype) -> Tensor:
+def weight_gradient(x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype, taps_inside: bool) -> Tensor:
     precise = torch.promote_types(x.dtype, torch.float32)
     with torch.autocast(x.device.type, enabled=False):
         products = [
@@ -37,7 +37,7 @@ def weight_gradient(x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtyp
             @ out_grad.index_select(0, pairs.targets[start:stop]).to(precise)
             for start, stop in itertools.pairwise(pairs.starts.tolist())
         ]
-    return torch.stack(products).to(dtype)
+    return torch.stack(products, int(taps_inside)).to(dtype)
 
 
 class PyTorch:
@@ -55,9 +55,9 @@ class PyTorch:
         return functools.partial(convolve, weight_transposed=weight_transposed, taps_flipped=taps_flipped)
 
     def weight_gradient(
-        self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype
+        self, x: Tensor, out_grad: Tensor, pairs: Pairs, dtype: torch.dtype, taps_inside: bool
     ) -> Callable[[Tensor, Tensor, Pairs], Tensor]:
-        return functools.partial(weight_gradient, dtype=dtype)
+        return functools.partial(weight_gradient, dtype=dtype, taps_inside=taps_inside)
 
 
 PYTORCH = PyTorch()

@@ -58,12 +58,16 @@ def sum_splits(
     weight_grad: tl.tensor,
     split_length: tl.tensor,
     size: tl.tensor,
+    run: tl.tensor,
     taps: tl.tensor,
     TAPS: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """In a fixed order, which atomics would not keep. `size` is that of one tap's matrix."""
+    """In a fixed order, which atomics would not keep.
+
+    `size` is that of one tap's matrix. In the result, the taps take turns after each `run` of its elements.
+    """
     tap = tl.program_id(0) // tl.cdiv(size, BLOCK)
     element = tl.program_id(0) % tl.cdiv(size, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     splits, each = splits_of_taps(starts, taps, split_length, TAPS), tl.arange(0, TAPS)
@@ -73,4 +77,5 @@ def sum_splits(
         split = (start + tl.arange(0, SPLITS))[:, None]
         exists = (split < stop) & (element < size)[None, :]
         sums += tl.load(partials + split.to(tl.int64) * size + element[None, :], exists, other=0.0)
-    tl.store(weight_grad + tap.to(tl.int64) * size + element, tl.sum(sums, 0), element < size)
+    at = ((element // run).to(tl.int64) * taps + tap) * run + element % run
+    tl.store(weight_grad + at, tl.sum(sums, 0), element < size)
