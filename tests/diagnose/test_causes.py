@@ -104,6 +104,7 @@ Process finished with exit code 0"""
         (f"{XFORMERS} (you have 2.9.0+cu128)", {"torch": "2.9.0", "torch's CUDA": "12.8"}),
         (f"{XFORMERS} (you have 2.7.1+cpu)", {"torch": "2.7.1"}),
         (WHEEL, {"OS": "Linux"}),
+        ("Ignored the following versions that require a different python version: 1.21.2 Requires-Python <3.11", {}),
         ("Downloading quick-1.0+cu118torch2.1.whl", {}),
     ],
 )

@@ -243,6 +243,7 @@ def test_secrets_in_their_usual_shapes(line, expected):
 
 def test_a_compilers_words_are_no_secrets():
     line = "Token::kind PATH=/bin mkdir -p out -U__CUDA_NO_HALF_OPERATORS__ -pthread passing: error: expected token ';'"
+    line += " tokenizers==0.21.4"
     assert redaction.anonymous(line) == line
 
 

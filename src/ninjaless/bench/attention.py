@@ -18,8 +18,9 @@ from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 from ninjaless.attention.unfused import neighborhood_scores, neighborhood_sums
 from ninjaless.bench import attention_peers as peers
+from ninjaless.bench import flex, timing
 from ninjaless.bench.attention_peers import Attention
-from ninjaless.bench.cases import Call, Case, Peer, Trial, on_paths, times
+from ninjaless.bench.cases import Arranged, Call, Case, Peer, Trial, on_paths, times
 
 HUNYUAN = SlidingTiles(canvas=(30, 48, 80), tile=(6, 8, 8), windows=((3, 3, 3),), text_length=256)
 HUNYUAN_HEADS, HUNYUAN_DIM = 24, 128
@@ -60,7 +61,7 @@ class Workload:
         if self.with_own_paths:
             others = others | on_paths(call, *["triton"] * (ninjaless.which_path(call).path != "triton"), "torch")
             if self.training and inputs[0].numel() < _HOST_BOUND_ELEMENTS:
-                others["no autograd thread"] = Peer(lambda: _on_this_thread(call))
+                others["no autograd thread"] = Peer(lambda: _on_this_thread(call), is_rival=False)
         return Trial(call, self.tensors * inputs[0].nbytes, 2 * self.products * pairs * inputs[0].shape[-1], others)
 
 
@@ -87,7 +88,7 @@ def _sta(work: Workload, device: torch.device) -> Trial:
     inputs = hunyuan_inputs(device)
     others = {
         "fastvideo-kernel": Peer(lambda: work.call(peers.fastvideo(HUNYUAN, HUNYUAN_HEADS), inputs)),
-        "FlexAttention": Peer(lambda: work.call(peers.flex_sliding_tiles(HUNYUAN, device), inputs)),
+        "FlexAttention": Peer(lambda: work.call(flex.sliding_tiles(HUNYUAN, device), inputs)),
         "dense SDPA": Peer(lambda: work.call(peers.dense, inputs), same_result=False),
     }
     if work.training:
@@ -114,26 +115,33 @@ def _sta_step(layers: list[list[Extents]], device: torch.device) -> Trial:
     return Trial(each_layer(sliding_tiles), moved, 4 * pairs * HUNYUAN_DIM, {"fastvideo-kernel": fastvideo})
 
 
-def _na(
-    work: Workload, shape: tuple[int, ...], kernel: Sequence[int], stride: Sequence[int], device: torch.device
-) -> Trial:
-    pattern = Neighborhood(tuple(map(Axis, shape[1:-2], kernel, stride)))
-    inputs = random_inputs(shape, device)
+def _best_flex(work: Workload, pattern: Neighborhood, inputs: list[Tensor]) -> Call:
+    def on(tiling: flex.Tiling) -> Arranged:
+        attention = flex.tuned(tiling.mask(inputs[0].device))
+        return Arranged(work.call(attention, list(map(tiling.arranged, inputs))), tiling.restored, str(tiling))
 
-    def flex() -> Call:
-        peer = peers.FlexNeighborhood(pattern, device)
-        return work.call(peer.attention, [peer.reorder(tensor) for tensor in inputs])
+    if len(tilings := flex.tilings(pattern)) > 1:
+        tilings.sort(key=lambda tiling: timing.milliseconds(on(tiling), inputs[0].device))
+    return on(tilings[0])
+
+
+def neighborhood_trial(work: Workload, shape: tuple[int, ...], pattern: Neighborhood, device: torch.device) -> Trial:
+    inputs = random_inputs(shape, device)
 
     def dense() -> Call:
         return work.call(peers.dense, [peers.heads_first(tensor).contiguous() for tensor in inputs])
 
-    others = {"natten": Peer(lambda: work.call(peers.natten(pattern), inputs))}
-    others |= (
-        {"FlexAttention": Peer(flex, same_result=False)}
-        if len(kernel) == 2
-        else {"dense SDPA": Peer(dense, same_result=False)}
-    )
-    return work.trial(neighborhood(pattern), inputs, math.prod(shape[:-1]) * pattern.volume, others)
+    others = {
+        "natten": Peer(lambda: work.call(peers.natten(pattern), inputs)),
+        "FlexAttention": Peer(functools.partial(_best_flex, work, pattern, inputs)),
+        "dense SDPA": Peer(dense, same_result=False),
+    }
+    pairs = shape[0] * shape[-2] * math.prod(map(_pairs_on, pattern.axes))
+    return work.trial(neighborhood(pattern), inputs, pairs, others)
+
+
+def _pairs_on(axis: Axis) -> int:
+    return axis.length * axis.kernel - axis.causal * axis.kernel * (axis.kernel - 1) // 2
 
 
 def _unfused(shape: tuple[int, ...], kernel: Sequence[int], device: torch.device) -> Trial:
@@ -159,7 +167,8 @@ def cases(mask_strategy: Path | None = None) -> list[Case]:
         found.append(Case(f"sta-hunyuan{suffix}", f"{hunyuan}, window 3x3x3 tiles", functools.partial(_sta, work)))
         for name, (shape, kernel, stride) in NEIGHBORHOODS.items():
             about = f"{times(shape)}, kernel {times(kernel)}, stride {times(stride)}"
-            found.append(Case(name + suffix, about, functools.partial(_na, work, shape, kernel, stride)))
+            pattern = Neighborhood(tuple(map(Axis, shape[1:-2], kernel, stride)))
+            found.append(Case(name + suffix, about, functools.partial(neighborhood_trial, work, shape, pattern)))
     for name, (shape, kernel, _) in NEIGHBORHOODS.items():
         if len(kernel) == 2:
             about = f"{times(shape)}, kernel {times(kernel)}; scores, then sums"

@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ninjaless.attention import to_tile_order
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-_FLEX_BLOCK = 128
 
 
 def heads_first(tensor: Tensor) -> Tensor:
@@ -62,70 +60,3 @@ def fastvideo(pattern: SlidingTiles, heads: int) -> Attention:
         raise RuntimeError("it is patched to call ninjaless")
     windows = list(pattern.windows) * (heads // len(pattern.windows))
     return lambda q, k, v: function(q, k, v, windows, pattern.text_length, True, "x".join(map(str, pattern.canvas)))
-
-
-def _flex(mask: Any) -> Attention:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    torch.compiler.reset()  # or the ninth shape would run uncompiled
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda q, k, v: compiled(q, k, v, block_mask=mask)  # type: ignore[return-value]
-
-
-def flex_sliding_tiles(pattern: SlidingTiles, device: torch.device) -> Attention:
-    """FlexAttention at its best: tiles and text are whole blocks, so it evaluates no mask."""
-    from torch.nn.attention.flex_attention import BlockMask
-
-    axes = tuple(map(Axis, pattern.grid, pattern.tiles_seen(pattern.windows[0])))
-    tiles = torch.arange(pattern.video_length // _FLEX_BLOCK) // (math.prod(pattern.tile) // _FLEX_BLOCK)
-    seen = sees(axes, coordinates(tiles[:, None], list(pattern.grid)), coordinates(tiles, list(pattern.grid)))
-    seen = torch.nn.functional.pad(seen, (0, pattern.text_length // _FLEX_BLOCK) * 2, value=True)
-    counts, blocks = _listed(seen.to(device))
-    return _flex(BlockMask.from_kv_blocks(torch.zeros_like(counts), torch.zeros_like(blocks), counts, blocks))
-
-
-def flex_in_natural_order(pattern: Neighborhood, device: torch.device) -> Attention:
-    """With heads first. The block mask is made some queries at a time, since the whole mask would not fit."""
-    from torch.nn.attention.flex_attention import BlockMask
-
-    lengths = [axis.length for axis in pattern.axes]
-    tokens = torch.arange(math.prod(lengths), device=device)
-
-    def visible(batch: Any, head: Any, query: Tensor, key: Tensor) -> Any:
-        return sees(pattern.axes, coordinates(query, lengths), coordinates(key, lengths))
-
-    def counts(queries: Tensor) -> Tensor:
-        padding = (0, -len(tokens) % _FLEX_BLOCK, 0, -len(queries) % _FLEX_BLOCK)
-        seen = torch.nn.functional.pad(visible(0, 0, queries[:, None], tokens), padding)
-        return seen.view(len(seen) // _FLEX_BLOCK, _FLEX_BLOCK, -1, _FLEX_BLOCK).sum((1, 3))
-
-    pairs = torch.cat([counts(queries) for queries in tokens.split(8 * _FLEX_BLOCK)])
-    partial, whole = _listed((pairs > 0) & (pairs < _FLEX_BLOCK**2)), _listed(pairs == _FLEX_BLOCK**2)
-    return _flex(BlockMask.from_kv_blocks(*partial, *whole, mask_mod=visible, seq_lengths=(len(tokens),) * 2))
-
-
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """How many each row has, and which."""
-    blocks = blocks[None, None].int()
-    return blocks.sum(-1, dtype=torch.int32), blocks.argsort(descending=True, stable=True).int()
-
-
-class FlexNeighborhood:
-    """FlexAttention on an image in 8x8 tile order. Reordering is not timed."""
-
-    def __init__(self, pattern: Neighborhood, device: torch.device) -> None:
-        from torch.nn.attention.flex_attention import create_block_mask
-
-        self._lengths = height, width = [axis.length for axis in pattern.axes]
-        self._order = (1, height, width), (1, 8, 8)
-
-        def position(index: Tensor) -> list[Tensor]:
-            return [index // 64 // (width // 8) * 8 + index % 64 // 8, index // 64 % (width // 8) * 8 + index % 8]
-
-        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
-            return sees(pattern.axes, position(query), position(key))
-
-        self.attention = _flex(create_block_mask(visible, None, None, height * width, height * width, device))
-
-    def reorder(self, tensor: Tensor) -> Tensor:
-        return to_tile_order(heads_first(tensor), *self._order).contiguous()

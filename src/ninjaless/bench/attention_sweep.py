@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import torch
 
@@ -41,22 +40,6 @@ _NEIGHBORHOODS: dict[str, tuple[int, tuple[Axis, ...], int, int]] = {
 _RAGGED_CANVASES = ((21, 45, 80), (21, 30, 52))  # Wan's, at 720p and 480p
 
 
-def _neighborhood(work: Workload, shape: tuple[int, ...], pattern: Neighborhood, device: torch.device) -> Trial:
-    inputs = attention.random_inputs(shape, device)
-    flat = [peers.heads_first(tensor).contiguous() for tensor in inputs]
-    others = {
-        "natten": Peer(lambda: work.call(peers.natten(pattern), inputs)),
-        "FlexAttention": Peer(lambda: work.call(peers.flex_in_natural_order(pattern, device), flat), same_result=False),
-        "dense SDPA": Peer(lambda: work.call(peers.dense, flat), same_result=False),
-    }
-    pairs = shape[0] * shape[-2] * math.prod(map(_pairs_on, pattern.axes))
-    return work.trial(attention.neighborhood(pattern), inputs, pairs, others)
-
-
-def _pairs_on(axis: Axis) -> int:
-    return axis.length * axis.kernel - axis.causal * axis.kernel * (axis.kernel - 1) // 2
-
-
 def _ragged(work: Workload, canvas: Extents, device: torch.device) -> Trial:
     pattern, heads = SlidingTiles(canvas, (6, 8, 8), ((3, 3, 3),), 0), 12
     inputs, pairs = attention.random_inputs((1, heads, pattern.video_length, 128), device), heads
@@ -74,7 +57,9 @@ def cases() -> list[Case]:
             pattern, shape = Neighborhood(axes), (batch, *(axis.length for axis in axes), heads, dim)
             window = (f"{key} {times(value)}" for key, value in peers.window_of(pattern).items() if max(value) > 1)
             about = ", ".join([times(shape), *window]).replace("_size", "")
-            found.append(Case(name + suffix, about, functools.partial(_neighborhood, work, shape, pattern)))
+            found.append(
+                Case(name + suffix, about, functools.partial(attention.neighborhood_trial, work, shape, pattern))
+            )
         for canvas in _RAGGED_CANVASES:
             about = f"canvas {times(canvas)}, 12 heads of 128, window 3x3x3 tiles"
             found.append(Case(f"sta-{times(canvas)}{suffix}", about, functools.partial(_ragged, work, canvas)))

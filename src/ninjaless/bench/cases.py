@@ -8,16 +8,17 @@ import importlib.metadata
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 import ninjaless
-from ninjaless.bench import timing
+from ninjaless.bench import floors, timing
 
 Call = Callable[[], Any]
 Clock = Callable[[Call, torch.device], float]
+_SAMPLED = 2**22  # elements of a result, at an odd stride
 _PACKAGES = (
     *("triton", "triton-windows", "fastvideo-kernel", "natten", "gemlite", "optimum-quanto", "spconv-triton"),
     *("sageattention", "slangtorch", "cupy-cuda12x", "cupy-cuda13x"),
@@ -29,7 +30,20 @@ class Peer:
     """Another way to do the job. `prepare` raises ModuleNotFoundError if it is not installed."""
 
     prepare: Callable[[], Call]
-    same_result: bool = True
+    same_result: bool = True  # if not, it does another job, and is only there for scale
+    is_rival: bool = True  # if not, it is ninjaless itself in a slower way
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """A call whose result is laid out otherwise than ours. Arranging is not timed."""
+
+    call: Call
+    restore: Callable[[Any], torch.Tensor]
+    setting: str = ""  # what tuning chose
+
+    def __call__(self) -> Any:
+        return self.call()
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,7 @@ class Trial:
     operations: int
     peers: Mapping[str, Peer] = field(default_factory=dict)
     clock: Clock = timing.milliseconds
+    bits: int = 16  # of the products' operands
 
 
 @dataclass(frozen=True)
@@ -70,7 +85,12 @@ class Case:
 def on_paths(call: Call, *paths: str) -> dict[str, Peer]:
     """ninjaless itself, forced onto slower paths."""
     names = {"triton": "portable kernel", "torch": "PyTorch path"}
-    return {names[path]: Peer(functools.partial(ninjaless.force_path(path), call)) for path in paths}
+
+    def forced(path: str) -> Call:
+        on_path = ninjaless.force_path(path)(call)
+        return replace(call, call=on_path) if isinstance(call, Arranged) else on_path
+
+    return {names[path]: Peer(functools.partial(forced, path), is_rival=False) for path in paths}
 
 
 def times(sizes: Sequence[int]) -> str:
@@ -81,21 +101,32 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float(torch.dist(actual.float(), expected.float()) / torch.linalg.vector_norm(expected.float()))
 
 
-def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> dict[str, Any]:
+def _sample(call: Call) -> torch.Tensor:
+    """Of its result, on the host, so that it adds to nobody's peak memory."""
+    result = call.restore(call()) if isinstance(call, Arranged) else call()
+    return result.detach().flatten()[:: result.numel() // _SAMPLED | 1].float().cpu()
+
+
+def measure(
+    case: Case, device: torch.device, report: Callable[[str], None], only_rivals: bool = False
+) -> dict[str, Any]:
     report(case.name)
     torch.manual_seed(0)
-    trial = case.build(device)
-    result = trial.ours() if isinstance(trial, Trial) else None
+    trial, samples = case.build(device), []
 
-    def cost(prepare: Callable[[], Call], compared: bool = False) -> dict[str, Any]:
+    def cost(prepare: Callable[[], Call], same_result: bool = True) -> dict[str, Any]:
+        torch.manual_seed(1)  # each version of a model draws the same weights
         call = prepare()
-        if isinstance(trial, ModelTrial):
-            time, peak = timing.wall_milliseconds(call, device), timing.peak_bytes(call)
-            del call
-            gc.collect()  # what is left, such as cuBLAS's workspace, would count against whoever ran first
-            return {"ms": time, "peak_bytes": peak - torch.cuda.memory_allocated()}
-        agreement = {"difference": relative_error(call(), result)} if compared and result is not None else {}
-        return {"ms": trial.clock(call, device), **agreement}
+        found: dict[str, Any] = {"setting": call.setting} if isinstance(call, Arranged) and call.setting else {}
+        if same_result and not isinstance(trial, HostTrial):
+            samples.append(_sample(call))
+            found |= {"difference": relative_error(samples[-1], samples[0])} if samples[1:] else {}
+        if not isinstance(trial, ModelTrial):
+            return {"ms": trial.clock(call.call if isinstance(call, Arranged) else call, device), **found}
+        time, peak = timing.wall_milliseconds(call, device), timing.peak_bytes(call)
+        del call
+        gc.collect()  # what is left, such as cuBLAS's workspace, would count against whoever ran first
+        return {"ms": time, "peak_bytes": peak - torch.cuda.memory_allocated(), **found}
 
     ours = trial.prepare if isinstance(trial, ModelTrial) else lambda: trial.ours
     figures: dict[str, Any] = {"case": case.name, "description": case.description, **cost(ours)}
@@ -104,12 +135,14 @@ def measure(case: Case, device: torch.device, report: Callable[[str], None]) -> 
             path = ninjaless.which_path(trial.ours).path
         figures |= {
             "path": path,
-            "copy_ms": timing.copy_milliseconds(trial.moved_bytes, device),
-            "matrix_ms": trial.operations / timing.matrix_rate(device),
+            "copy_ms": trial.moved_bytes / floors.bytes_per_millisecond(device),
+            "matrix_ms": trial.operations / floors.operations_per_millisecond(device, trial.bits),
             "operations": trial.operations,
         }
     figures["peers"] = {}
     for name, peer in trial.peers.items():
+        if only_rivals and not peer.is_rival:
+            continue
         report(f"{case.name}: {name}")
         try:
             figures["peers"][name] = cost(peer.prepare, peer.same_result)

@@ -27,11 +27,12 @@ def _wan_block(is_sparse: bool, device: torch.device) -> Call:
     where: dict[str, Any] = {"device": device, "dtype": torch.bfloat16}
     frames, height, width = _GRID
     latents, text = torch.randn(1, 16, frames, 2 * height, 2 * width, **where), torch.randn(1, 512, 4096, **where)
-    return torch.no_grad()(functools.partial(model, latents, torch.full((1,), 500, device=device), text))
+    timestep = torch.full((1,), 500, device=device)
+    return torch.no_grad()(lambda: model(latents, timestep, text).sample)
 
 
 def _wan(device: torch.device) -> ModelTrial:
-    peers = {"dense SDPA": Peer(functools.partial(_wan_block, False, device))}
+    peers = {"dense SDPA": Peer(functools.partial(_wan_block, False, device), same_result=False)}
     return ModelTrial(functools.partial(_wan_block, True, device), peers)
 
 

@@ -34,7 +34,7 @@ def _trial(ours: Function, inputs: Sequence[Tensor], keys_seen: int, peers: dict
 
     others = {name: peer(make) for name, make in ({"exact": lambda: ours} | peers).items()}
     moved, operations = (len(inputs) + 1) * inputs[0].nbytes, 4 * inputs[0].numel() * keys_seen
-    return Trial(functools.partial(ours, *inputs, precision="8bit"), moved, operations, others)
+    return Trial(functools.partial(ours, *inputs, precision="8bit"), moved, operations, others, bits=8)
 
 
 def _sageattention(is_causal: bool) -> Function:

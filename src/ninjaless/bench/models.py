@@ -127,7 +127,7 @@ def _hunyuan(device: torch.device) -> ModelTrial:
 
     peers = {
         "fastvideo-kernel": Peer(version(lambda: attention_peers.fastvideo(pattern, 24))),
-        "dense SDPA": Peer(version(lambda: attention_peers.dense)),
+        "dense SDPA": Peer(version(lambda: attention_peers.dense), same_result=False),
     }
     return ModelTrial(version(lambda: attention.sliding_tiles(pattern)), peers)
 
@@ -145,12 +145,13 @@ def _dinat(device: torch.device) -> ModelTrial:
         model, images = _dinat_tiny(attend).to(device), torch.randn(128, 224, 224, 3, device=device)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
-        def step() -> None:
+        def step() -> Tensor:
             with torch.autocast(device.type, torch.bfloat16):
-                loss = model(images).float().square().mean()
-            loss.backward()
+                out = model(images)
+            out.float().square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
+            return out
 
         return step
 

@@ -38,13 +38,13 @@ def _trial(weights: str, activations: str | None, shape: Shape, rows: int, devic
 
     ours, others = in_turn(copy.deepcopy), {"dense": quant_peers.dense}
     others |= {"tinygemm": quant_peers.tinygemm} if weights == "int4" else {}
-    others |= {} if activations else {"gemlite": quant_peers.gemlite}
+    others |= {"scaled_mm": quant_peers.scaled_mm} if activations else {"gemlite": quant_peers.gemlite}
     peers = {name: Peer(functools.partial(in_turn, make)) for name, make in others.items()}
     if shape == _SHAPES[0]:
         peers |= on_paths(ours, *["triton"] * (ninjaless.which_path(ours).path != "triton"), "torch")
     moved = sum(tensor.nbytes for tensor in layer.parameters()) + rows * sum(shape) * x.itemsize
     clock = functools.partial(timing.replayed, calls=count * (max(60 // count, 1) if rows <= 128 else 1))
-    return Trial(ours, moved, 2 * rows * shape[0] * shape[1], peers, clock)
+    return Trial(ours, moved, 2 * rows * shape[0] * shape[1], peers, clock, 8 if activations else 16)
 
 
 def _eager(device: torch.device) -> HostTrial:

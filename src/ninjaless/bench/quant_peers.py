@@ -35,6 +35,22 @@ def tinygemm(layer: Any) -> Linear:
     return product if bias is None else lambda x: product(x) + bias
 
 
+def scaled_mm(layer: Any) -> Linear:
+    """As torchao calls it: a scale for each row and each output, and the rounding of the rows compiled."""
+    weight, scales = layer.codes.view(torch.float8_e4m3fn).T, layer.scale.float().view(1, -1)
+
+    @torch.compile(dynamic=False)
+    def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+        units = x.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(weight.dtype).max
+        return (x / units).to(weight.dtype), units
+
+    def product(x: Tensor) -> Tensor:
+        codes, units = rounded(x)
+        return torch._scaled_mm(codes, weight, units, scales, layer.bias, out_dtype=x.dtype, use_fast_accum=True)
+
+    return product
+
+
 def gemlite(layer: Any) -> Linear:
     helper = importlib.import_module("gemlite.helper")
     settings = {"device": layer.codes.device, "dtype": layer.scale.dtype}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ninjaless.bench import scans, sparse_models, timing
-from ninjaless.bench.cases import Call, Case, ModelTrial, Peer, Trial, on_paths
+from ninjaless.bench.cases import Arranged, Call, Case, ModelTrial, Peer, Trial, on_paths
 from ninjaless.bench.scans import Scan
 from ninjaless.bench.sparse_peers import Ours, SpconvTriton
 
@@ -18,17 +18,17 @@ _COPIES, _MANY_COPIES = 4, 18
 
 
 def _beside_peers(work: Callable[[Ours], Call], moved_bytes: int, operations: int) -> Trial:
+    torch.manual_seed(1)  # as before each peer
     ours = work(Ours())
-    peers = {
-        "spconv-triton": lambda: work(SpconvTriton()),
-        **{n: p.prepare for n, p in on_paths(ours, "torch").items()},
-    }
-    unchecked = {name: Peer(prepare, same_result=False) for name, prepare in peers.items()}
-    return Trial(ours, moved_bytes, operations, unchecked, timing.wall_milliseconds)
+    peers = {"spconv-triton": Peer(lambda: work(SpconvTriton())), **on_paths(ours, "torch")}
+    return Trial(ours, moved_bytes, operations, peers, timing.wall_milliseconds)
 
 
 def _map(scan: Scan) -> Trial:
-    return _beside_peers(lambda library: lambda: library.build_map(scan), 4 * (4 + 27) * len(scan.cells), 0)
+    def work(library: Ours) -> Call:
+        return Arranged(lambda: library.build_map(scan), library.neighbors_in)
+
+    return _beside_peers(work, 4 * (4 + 27) * len(scan.cells), 0)
 
 
 def _layer(channels: int, training: bool, scan: Scan) -> Trial:
@@ -38,10 +38,10 @@ def _layer(channels: int, training: bool, scan: Scan) -> Trial:
         layer = library.submanifold(channels, channels, "same").to(features).train(training)
         x = library.replaced(layer(library.tensor(features, scan)), features.requires_grad_(training))  # it has the map
         if not training:
-            return torch.no_grad()(lambda: layer(x))
-        return lambda: torch.autograd.grad(layer(x).features, [features, *layer.parameters()], features)
+            return torch.no_grad()(lambda: layer(x).features)
+        return lambda: torch.autograd.grad(layer(x).features, [features, *layer.parameters()], features)[0]
 
-    pairs, products = int((Ours().build_map(scan)[0].neighbors >= 0).sum()), 3 if training else 1
+    pairs, products = int((Ours().build_map(scan).neighbors >= 0).sum()), 3 if training else 1
     return _beside_peers(work, products * (2 * features.nbytes + 4 * pairs), products * 2 * pairs * channels**2)
 
 

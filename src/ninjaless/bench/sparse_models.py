@@ -71,6 +71,8 @@ def step(training: bool, library: Ours, scan: Scan) -> Call:
     def call() -> Any:
         with torch.set_grad_enabled(training):
             out = model(library.tensor(features, scan))
-        return torch.autograd.grad(out, list(model.parameters()), out.detach()) if training else out
+        if training:
+            torch.autograd.grad(out, list(model.parameters()), out.detach())
+        return out
 
     return call

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ninjaless import sparse
@@ -33,7 +34,11 @@ class Ours:
 
     def build_map(self, scan: Scan) -> Any:
         sites = Sites(scan.cells)
-        return sites.map_to(sites, stencil_of((3, 3, 3), (1, 1, 1), (1, 1, 1))).table(False)
+        return sites.map_to(sites, stencil_of((3, 3, 3), (1, 1, 1), (1, 1, 1))).table(False)[0]
+
+    def neighbors_in(self, map: Any) -> Tensor:
+        """`[taps, rows]`."""
+        return map.neighbors[:, map.order.argsort()]
 
 
 class SpconvTriton(Ours):
@@ -48,15 +53,28 @@ class SpconvTriton(Ours):
         return x.replace_feature(features)
 
     def submanifold(self, inputs: int, outputs: int, key: str) -> nn.Module:
-        return self._layers.SubMConv3d(inputs, outputs, 3, bias=False, indice_key=key)
+        return _like(
+            super().submanifold(inputs, outputs, key), self._layers.SubMConv3d, inputs, outputs, 3, indice_key=key
+        )
 
     def down(self, channels: int, key: str) -> nn.Module:
-        return self._layers.SparseConv3d(channels, channels, 2, 2, bias=False, indice_key=key)
+        return _like(super().down(channels, key), self._layers.SparseConv3d, channels, channels, 2, 2, indice_key=key)
 
     def up(self, inputs: int, outputs: int, key: str) -> nn.Module:
-        return self._layers.SparseInverseConv3d(inputs, outputs, 2, key, bias=False)
+        return _like(super().up(inputs, outputs, key), self._layers.SparseInverseConv3d, inputs, outputs, 2, key)
 
     def build_map(self, scan: Scan) -> Any:
         geometry = [3] * 3, [1] * 3, [1] * 3, [1] * 3, [0] * 3
         algorithm = self._ops.ConvAlgo.MaskImplicitGemm
         return self._ops.get_indice_pairs_implicit_gemm(*scan, algorithm, *geometry, subm=True, is_train=False)
+
+    def neighbors_in(self, map: Any) -> Tensor:
+        return map[2]
+
+
+def _like(ours: Any, kind: Any, *arguments: Any, **more: Any) -> nn.Module:
+    """With our layer's weight, and no random numbers drawn beyond those."""
+    with torch.random.fork_rng([]):
+        layer = kind(*arguments, bias=False, **more)
+    layer.weight.data.copy_(ours.weight.movedim(-1, 0))
+    return layer

@@ -12,7 +12,6 @@ import torch
 _SAMPLE_MILLISECONDS = 100
 _LONG_MILLISECONDS = 250  # one run of this length is its own average
 _LAUNCH_IS_NEGLIGIBLE = 5  # milliseconds
-_LARGEST_COPY = 2**33  # bytes; a longer one runs at the same rate
 _FEWEST_RUNS, _MOST_RUNS = 5, 100
 
 
@@ -58,11 +57,16 @@ def captured(function: Callable[[], object], calls: int = 1) -> Callable[[], obj
         graph.capture_begin()
         try:
             for _ in range(calls):
-                function()
+                result = function()
         finally:
             graph.capture_end()
     torch.cuda.synchronize()
-    return lambda keeping=function: graph.replay()  # type: ignore[misc]
+
+    def replay(keeping: object = function) -> object:
+        graph.replay()
+        return result
+
+    return replay
 
 
 _side_stream = functools.cache(lambda: torch.cuda.Stream())
@@ -104,19 +108,3 @@ def _wall_times(device: torch.device, function: Callable[[], object], runs: int)
         getattr(torch, device.type).synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     return times
-
-
-@functools.cache
-def copy_milliseconds(moved_bytes: int, device: torch.device) -> float:
-    """The time of a copy that reads and writes this many bytes in all."""
-    source = torch.rand(min(moved_bytes, _LARGEST_COPY) // 8, device=device)
-    destination = torch.empty_like(source)
-    return milliseconds(lambda: destination.copy_(source), device) * moved_bytes / (2 * source.nbytes)
-
-
-@functools.cache
-def matrix_rate(device: torch.device) -> float:
-    """Operations per millisecond of a large bfloat16 product."""
-    side = 8192
-    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=device)
-    return 2 * side**3 / milliseconds(lambda: a @ b.T, device)

@@ -16,7 +16,7 @@ _SECRETS = (
     (r"(?<=://)[^/\s]+@", ""),
     (r"(?i)(\.org/t/)[\w-]+", r"\1REMOVED"),  # a conda channel's token
     (rf"(?i)((?:authorization|cookie){_QUOTE}\s*[=:]\s*{_QUOTE})[^'\"]+", r"\1REMOVED"),
-    (rf"(?i)({_NAME}[\w-]{{0,40}}{_QUOTE}\s*(?:=|:(?!:))\s*{_QUOTE}){_VALUE}", r"\1REMOVED"),
+    (rf"(?i)({_NAME}[\w-]{{0,40}}{_QUOTE}\s*(?:=(?!=\d)|:(?!:))\s*{_QUOTE}){_VALUE}", r"\1REMOVED"),
     # An option and its value, in a shell or in the list that subprocess prints.
     (rf"(?i)((?<![\w-])--?[\w-]{{0,40}}{_NAME}[\w-]{{0,40}}(?:['\"],)?\s+{_QUOTE})(?!--){_VALUE}", r"\1REMOVED"),
     (

@@ -76,7 +76,9 @@ class Op(ABC, Generic[Tensors, Settings, Result]):
             field: f"Tensor({alias}!)" for alias, field in zip(string.ascii_lowercase, self.mutated, strict=False)
         }
         optional = typing.cast(Any, settings)._field_defaults
-        defaults = {field: f"={json.dumps(value) if isinstance(value, str) else value}" for field, value in optional.items()}
+        defaults = {
+            field: f"={json.dumps(value) if isinstance(value, str) else value}" for field, value in optional.items()
+        }
         arguments = (
             f"{kind} {self.stored_names.get(field, field)}{defaults.get(field, '')}" for field, kind in kinds.items()
         )

@@ -35,7 +35,7 @@ loaded: dict[int, list[int]] = {}  # the sizes of each function's parameters, as
 
 class Utils:
     def get_device_properties(self, index: int) -> dict[str, int]:
-        return dict(_properties(index))
+        return {key: driver.attribute(name, index) for key, name in _PROPERTIES.items()}
 
     @internals.outside_compiler
     def load_binary(self, name: str, image: bytes, shared_memory: int, index: int) -> tuple[int, ...]:
@@ -97,17 +97,6 @@ def allow_large_clusters(function: int) -> None:
     allowed = _FUNCTION.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
     with driver.current_of_torch():
         driver.check(cuda.cuFuncSetAttribute(function, allowed, 1))
-
-
-@functools.cache
-def _properties(index: int) -> dict[str, int]:
-    """Asking for a clock takes a millisecond."""
-    driver.check(cuda.cuInit(0))
-    card, attributes = driver.check(cuda.cuDeviceGet(index)), cuda.CUdevice_attribute
-    return {
-        key: driver.check(cuda.cuDeviceGetAttribute(getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), card))
-        for key, name in _PROPERTIES.items()
-    }
 
 
 @functools.lru_cache(maxsize=4096)

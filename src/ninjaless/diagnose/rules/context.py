@@ -33,7 +33,7 @@ _STATED = (
     "but pytorch has version {torch}",
 )
 # What follows a version that is some wheel's, and not this machine's.
-_OF_A_WHEEL = re.compile(r" with cuda \d|torch\d|pt\d|\S* is not a supported wheel", re.I)
+_OF_A_WHEEL = re.compile(r" with cuda \d|torch\d|pt\d|\S* is not a supported wheel|\S* requires-python", re.I)
 
 PATTERNS = (*environment.PATTERNS, *_IMPLIED, *_STATED)
 
@@ -55,4 +55,4 @@ def facts_from(found: Mapping[str, list[Match]]) -> Facts:
 
 
 def _is_of_a_wheel(match: Match) -> bool:
-    return bool(match.captures.keys() & {"torch", "cuda_tag", "python_tag"} and _OF_A_WHEEL.match(match.after.lstrip("0123456789")))
+    return bool(match.captures.keys() & {"torch", "cuda_tag", "python_tag", "python"} and _OF_A_WHEEL.match(match.after.lstrip("0123456789")))

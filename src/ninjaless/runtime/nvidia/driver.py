@@ -90,11 +90,15 @@ def current_of_torch() -> current:
     return current(torch.cuda.current_device())
 
 
-@functools.cache
+@functools.cache  # asking for a clock takes a millisecond
+def attribute(name: str, index: int) -> int:
+    check(cuda.cuInit(0))
+    wanted = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cuda.cuDeviceGetAttribute(wanted, check(cuda.cuDeviceGet(index)))))
+
+
 def shared_memory_limit(index: int) -> int:
-    primary_context(index)
-    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    return int(check(cuda.cuDeviceGetAttribute(attribute, check(cuda.cuDeviceGet(index)))))
+    return attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", index)
 
 
 @functools.cache

@@ -1,0 +1,59 @@
+"""What makes a comparison fair: a peer does the same job, in the order that suits it."""
+
+import random
+
+import pytest
+import torch
+
+from ninjaless.attention import neighborhood_attention
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
+from ninjaless.bench import attention_peers, cases, catalog, flex, published
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_flexattentions_tiles_and_mask_give_our_result(seed):
+    pick, axes = random.Random(seed).choice, []
+    for _ in range(1 + seed % 3):
+        kernel, dilation, is_causal = pick([2, 3, 5]), pick([1, 1, 2, 3]), pick([False, False, True])
+        axes.append(Axis(kernel * dilation + pick(range(4)), kernel, pick([1, 2]), dilation, is_causal))
+    tiling = flex.Tiling(tuple(axes), tuple(pick([1, 2, 4]) for _ in axes))
+    inputs = torch.randn(3, 2, *(axis.length for axis in axes), 2, 8, dtype=torch.float64)
+    q, k, v = map(tiling.arranged, inputs)
+    tokens = torch.arange(q.shape[2])
+    some, every = (
+        each.repeat_interleave(tiling.block, 0).repeat_interleave(tiling.block, 1) for each in tiling.blocks()
+    )
+    seen = every | (some & tiling.visible(tokens[:, None], tokens))
+    out = tiling.restored(torch.nn.functional.scaled_dot_product_attention(q, k, v, seen))
+    torch.testing.assert_close(
+        out, neighborhood_attention(*inputs, **attention_peers.window_of(Neighborhood(tuple(axes))))
+    )
+
+
+def test_a_dilation_group_that_fits_a_small_block_gets_one():
+    tilings = flex.tilings(Neighborhood((Axis(56, 7, dilation=8),) * 2))
+    assert (tilings[-1].tile, tilings[-1].scores) == ((8, 8), 64 * 64**2)
+
+
+def test_each_published_name_is_a_case():
+    names = {case.name for listed in catalog.families(None, []).values() for case in listed()}
+    assert set(published.NAMES) - names <= {"wan-block"}  # which needs diffusers
+
+
+def test_a_peers_result_is_compared_in_our_layout(monkeypatch):
+    monkeypatch.setattr(cases.timing, "peak_bytes", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 0)
+
+    def version(factor, flips=False):
+        x = torch.randn(9) * factor
+        return cases.Arranged(lambda: x.flip(0), lambda out: out.flip(0), "backwards") if flips else lambda: x
+
+    peers = {"same": cases.Peer(lambda: version(1, True)), "wrong": cases.Peer(lambda: version(1.5))}
+    peers |= {"own": cases.Peer(lambda: version(1), is_rival=False), "other": cases.Peer(lambda: version(9), False)}
+    case = cases.Case("model", "", lambda _: cases.ModelTrial(lambda: version(1), peers))
+    found = cases.measure(case, torch.device("cpu"), print, only_rivals=True)["peers"]
+    differences = {name: each.get("difference") for name, each in found.items()}
+    assert (differences, found["same"]["setting"]) == (
+        {"same": 0, "wrong": pytest.approx(0.5), "other": None},
+        "backwards",
+    )
