@@ -139,7 +139,7 @@ def test_build_is_offered_where_it_can_work(log, offered):
 
 
 def test_an_extension_that_is_built_at_run_time_keeps_its_toolchain():
-    assert commands(f'File "{SITE}/torch/utils/cpp_extension.py", line 2268, in _jit_compile\n{NO_NVCC}')[0] == (
+    assert commands(f'File "{SITE}/torch/utils/cpp_extension.py", line 2268, in _jit_compile\n{NO_NVCC}')[-1] == (
         "ninjaless build --keep"
     )
 

@@ -49,6 +49,7 @@ def _layer(base: type | None = None, **always: Any) -> _Make:
     def make(signature: str, home: str, rank: dict[str, Any]) -> type:
         name, _, parameters = signature.partition("(")
         constructor = function(f"__init__(self, {parameters}", initialize, home, **always)
+        constructor.__qualname__ = f"{name}.__init__"  # for the TypeError of another generation's call
         parent = base or sys.modules[home].NeighborhoodAttentionGeneric
         return type(name, (parent,), {"__init__": constructor, "__module__": home, "rank": 2, **rank})
 
