@@ -184,6 +184,14 @@ def test_repeated_and_stray_indices(spconv, device):
         x.dense()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_shape_that_holds_just_the_strided_voxels_gives_no_warning(spconv):
+    cells = torch.tensor([[0, 0, 0], [0, 2, 2], [0, 8, 1], [0, 1, 8]], dtype=torch.int32)
+    coarse = spconv.SparseConv2d(2, 2, 1, stride=2)(spconv.SparseConvTensor(torch.ones(4, 2), cells, [9, 9], 1))
+    tight = spconv.SparseConvTensor(coarse.features, coarse.indices, [2, 2], 1)
+    assert spconv.SubMConv2d(2, 2, 3)(tight).indices.tolist() == [[0, 0, 0], [0, 1, 1]]
+
+
 def test_averages(spconv, device):
     cells = torch.tensor([[0, 0], [0, 1], [2, 3]], dtype=torch.int32, device=device)
     features = torch.tensor([[-1.0, 2], [-3, 4], [5, 6]], device=device, requires_grad=True)

@@ -157,40 +157,34 @@ class Unplanned:
         self._kernel, self._fixed = kernel, fixed
         self._bound = functools.lru_cache(maxsize=4096)(self._bind)
 
-    def prepare(self, *settings: object) -> Resizable:
-        """For calls whose tensors are always on one device and of the same dtypes, which it then need not read."""
-        aligned: Callable[..., None] | None = None
-
-        def launch(programs: int, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
-            nonlocal aligned
-            addresses = [each.data_ptr() for each in tensors if each is not None]
-            if math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES:
-                self(programs, tensors, sizes, *settings)
-            elif aligned and programs:
-                aligned(programs, addresses, sizes)
-            else:
-                aligned = self(programs, tensors, sizes, *settings) or aligned
-
-        return launch
-
-    def __call__(
-        self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: object
-    ) -> Callable[..., None] | None:
-        """Returns the bound launch, if a GPU ran it."""
+    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int], *settings: object) -> None:
         if not programs:
-            return None
+            return
         addresses = [each.data_ptr() for each in tensors if each is not None]
-        is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
-        dtypes = tuple([None if each is None else each.dtype for each in tensors])
-        kinds = dtypes, () if is_aligned else tuple([address % VECTOR_BYTES for address in addresses])
+        kinds = _kinds(tensors, addresses)
         if isinstance(rehearsal := paths.dry_run.get(), Rehearsal):
             rehearsal.add(self._launch(programs, kinds, sizes, settings), tensors)
         elif (index := tensors[0].get_device()) >= 0:
-            (bound := self._bound(index, kinds, len(sizes), settings))(programs, addresses, sizes)
-            return bound
+            self._bound(index, kinds, len(sizes), settings)(programs, addresses, sizes)
         else:
             interpreter.run(self._launch(programs, kinds, sizes, settings), tensors)
-        return None
+
+    def prepare(self, *settings: object) -> Resizable:
+        """For calls whose tensors are always on one device and of the same dtypes, which it then reads only once."""
+        bound: Callable[..., None] | None = None
+
+        def launch(programs: int, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
+            nonlocal bound
+            addresses = [each.data_ptr() for each in tensors if each is not None]
+            is_usual = programs and math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
+            if is_usual and not bound and tensors[0].is_cuda and not paths.dry_run.get():
+                bound = self._bound(tensors[0].get_device(), _kinds(tensors, addresses), len(sizes), settings)
+            if is_usual and bound:
+                bound(programs, addresses, sizes)
+            else:
+                self(programs, tensors, sizes, *settings)
+
+        return launch
 
     def _launch(self, programs: int, kinds: Sequence[Any], sizes: Sequence[int], settings: Sequence[object]) -> Launch:
         (fixed, options), misalignments = self._fixed(*settings), iter(kinds[1])
@@ -200,3 +194,10 @@ class Unplanned:
 
     def _bind(self, index: int, kinds: Sequence[Any], sizes: int, settings: Sequence[object]) -> Callable[..., None]:
         return binding.bind_resizable(self._launch(0, kinds, [0] * sizes, settings), torch.device("cuda", index), sizes)
+
+
+def _kinds(tensors: Sequence[Any], addresses: Sequence[int]) -> Sequence[Any]:
+    """Their dtypes, and their misalignments if any has one."""
+    is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
+    dtypes = tuple([None if each is None else each.dtype for each in tensors])
+    return dtypes, () if is_aligned else tuple([address % VECTOR_BYTES for address in addresses])

@@ -145,13 +145,18 @@ def level_of(x: SparseConvTensor) -> Level:
         raise RuntimeError("spconv's layers cannot be a part of a graph; drop fullgraph=True")
     shape, sites = three(x.spatial_shape), known.sites_from(x.indices)
     check_coordinates(sites.coordinates)
-    low, high = sites.index.box
-    if min(low) < 0 or any(top >= size for top, size in zip(high, (x.batch_size, *shape), strict=True)):
+    sizes = x.batch_size, *shape
+    if _exceeds(sites.index.box, sizes) and _exceeds(sites.index.bounds, sizes):  # the box is known without a sync
         warn_once(
             "Some indices lie outside batch_size or spatial_shape. spconv loses some of their neighbours, and "
             "ninjaless only what a stride takes out of range, so results differ. Give a larger shape, or crop them."
         )
     return Level(sites, shape)
+
+
+def _exceeds(bounds: grid.Bounds, sizes: Sequence[int]) -> bool:
+    low, high = bounds
+    return min(low) < 0 or any(top >= size for top, size in zip(high, sizes, strict=True))
 
 
 def check_alike(tensors: Sequence[SparseConvTensor]) -> None:

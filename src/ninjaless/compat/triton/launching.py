@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from triton import knobs
 from triton.backends.nvidia import driver as stock
 
 from ninjaless.compat.triton import utils
@@ -26,7 +27,7 @@ _SPREAD = 1  # a cluster's blocks over the SMs
 _LAUNCH = """
 def launch(x, y, z, stream, function, _, about, on_entry, on_exit, {arguments}):
     {descriptors}
-    if on_entry is not None and getattr(on_entry, "calls", True):
+    if on_entry is not None and (type(on_entry) is not Chain or on_entry.calls):
         on_entry(about)
     if x > 0 and y > 0 and z > 0:
         {scratch}
@@ -43,7 +44,7 @@ def launch(x, y, z, stream, function, _, about, on_entry, on_exit, {arguments}):
             with driver.current_of_torch():  # this thread may have no context yet
                 driver.check((launch_kernel(frame.config, handle, frame.arguments, None),))
         idle_frames.append(frame)
-    if on_exit is not None and getattr(on_exit, "calls", True):
+    if on_exit is not None and (type(on_exit) is not Chain or on_exit.calls):
         on_exit(about)
 """
 
@@ -88,6 +89,7 @@ def launcher(source: Any, metadata: Any) -> Callable[..., None]:
         "block": struct.pack("<4I", 32 * metadata.num_warps, 1, 1, metadata.shared),
         "attributes": _attributes(metadata, cluster),
         "carefully": lambda *values: [each.carefully(value) for each, value in zip(parameters, values, strict=True)],
+        "Chain": getattr(knobs, "HookChain", None),
         "handles": handles,
         "first_launch": first_launch,
         "launch_kernel": driver.library().cuLaunchKernelEx,
