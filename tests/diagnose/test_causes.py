@@ -210,11 +210,20 @@ def test_a_real_installation_makes_way_for_its_stand_in():
     assert commands(log)[-2:] == ["pip uninstall -y flash-attn", "ninjaless provide flash-attn"]
 
 
-def test_the_stand_ins_are_the_catalogs():
-    packages = {each.name: each for each in catalog.PACKAGES if not each.is_patch and each.name != "cumm"}
-    assert {each.name for each in served.STAND_INS} == set(packages)
+@pytest.mark.parametrize(("failed", "specs"), [("torch-scatter", ["torch-scatter"]), ("simple-knn", [])])
+def test_a_package_that_built_is_not_blamed_for_the_next(failed, specs):
+    built = "Building wheel for flash-attn (setup.py) ... done\nCreated wheel for flash-attn: filename=a.whl"
+    log = f"{built}\n{NO_NVCC}\nFailed building wheel for {failed}\n"
+    assert re.findall(r"ninjaless provide (.*)", fix(log)) == specs
+
+
+def test_the_packages_are_the_catalogs():
+    packages = {each.name: each for each in catalog.PACKAGES if each.name not in ("cumm", "triton")}
+    assert {each.name for each in served.PACKAGES} == set(packages)
     versions = [f"{major}.{minor}.{patch}" for major in range(4) for minor in range(25) for patch in range(12)]
-    for each in served.STAND_INS:
+    for each in served.PACKAGES:
         package = packages[each.name]
-        assert [version for version in versions if re.fullmatch(each.releases, version)] == package.releases
+        with_stand_ins = package.releases if package.also_stands_in or not package.is_patch else []
+        assert [version for version in versions if re.fullmatch(each.releases, version)] == with_stand_ins
         assert each.newest_will_do == (package.newest_will_do or len(package.generations) == 1)
+        assert each.is_patch == package.is_patch

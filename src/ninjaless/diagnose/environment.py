@@ -63,51 +63,7 @@ _SYSTEMS = {
     "macOS": ("macosx-", "/opt/homebrew", "xcode.app"),
     "Linux": ("linux", "/usr/", "/home/", "/tmp/", ".so"),
 }
-# What ninjaless replaces, by signs that this is the package being built and not one that is merely mentioned.
-REPLACED = {
-    "natten": ("<wheel|install> for natten", "building natten", "/natten_", "libnatten", "natten.dir", "natten/csrc"),
-    "fastvideo-kernel": (  # before st_attn, whose sources it builds too
-        "<wheel|install> for fastvideo<-|_>kernel",
-        "failed to <download and |>build 'fastvideo<-|_>kernel",
-        "fastvideo_kernel_ops.dir",
-        "fastvideo_kernel/triton_kernels/<st_attn|block_sparse_attn|fused_compress|index|sla>",
-    ),
-    "vsa": ("vsa_cuda", "<wheel|install> for vsa< |:>"),
-    "st_attn": ("st_attn<_cuda|/|.o|_h100>", "<wheel|install> for st<_|->attn"),
-    "optimum-quanto": ("quanto_<cuda|cpp>", "quanto/library/extensions"),
-    "slangtorch": ("_slangtorch_{name}'", "slangtorch/util/compile", "slangtorch_cache"),
-    "torchsparse": ("torchsparse<.|/>backend", "<wheel|install> for torchsparse"),
-    "sageattention": (  # and not sageattn3
-        "<wheel|install> for sageattention< |:>",
-        "failed to <download and |>build 'sageattention<==| >",
-        "sageattention<.|/>_qattn_sm",
-        "sageattention/<quant|attn_qk_int8>_per_block",
-    ),
-    "flash-attn": (  # and not flash-attn-3 or flash-attn-4
-        "<wheel|install> for flash<-|_>attn< |:>",
-        "failed to <download and |>build 'flash<-|_>attn<==| >",
-        "flash_attn_2_cuda",
-        "csrc/flash_attn/",
-        "/flash-attn_{name}/setup.py",
-        "guessing wheel url: */flash_attn-2.",
-    ),
-}
-_PINS = {name: f"{name}<==|-|(| (>{{version}}" for name in ("natten", "torchsparse")}
-_PINS["flash-attn"] = "flash<-|_>attn<==|-|(| (>{release}"
-_PINS["fastvideo-kernel"] = "fastvideo<-|_>kernel<==|-|(| (>{release}"
-_OLDEST_SERVED = {"flash-attn": (2, 6, 1), "fastvideo-kernel": (0, 2, 2)}
-# When setup.py fails before it builds anything, pip names no package. It is the one whose source came last.
-_SOURCE = "{name}.tar.gz"
-_EARLY_FAILURE = "<requirements to build wheel|setup.py egg_info|metadata (pyproject.toml)> did not run successfully"
-PATTERNS = (
-    *_CAPTURING,
-    *_TARGETS,
-    _STANDARDS,
-    _SOURCE,
-    _EARLY_FAILURE,
-    *_PINS.values(),
-    *(p for group in (_SYSTEMS, REPLACED) for signs in group.values() for p in signs),
-)
+PATTERNS = (*_CAPTURING, *_TARGETS, _STANDARDS, *(sign for signs in _SYSTEMS.values() for sign in signs))
 
 
 def facts_from(found: Mapping[str, list[Match]]) -> Facts:
@@ -122,23 +78,9 @@ def facts_from(found: Mapping[str, list[Match]]) -> Facts:
         facts["targets"] = ", ".join(f"sm_{target}" for target in sorted(targets, key=versions.release)[:12])
     if _STANDARDS in found:
         facts["flagged_standard"] = min(match.captures["standard"] for match in found[_STANDARDS])
-    for name, groups in (("system", _SYSTEMS), ("package", REPLACED)):
-        if value := next((key for key, signs in groups.items() if any(sign in found for sign in signs)), None):
-            facts[name] = value
-    if (failed := failed_early(found)) in _PINS:
-        facts.setdefault("package", failed)
-    if pins := found.get(_PINS.get(facts.get("package", ""), "")):
-        (version,) = pins[0].captures.values()
-        if versions.release(version, 3) >= _OLDEST_SERVED.get(facts["package"], ()):
-            facts["package_version"] = version
+    if system := next((name for name, signs in _SYSTEMS.items() if found.keys() & signs), None):
+        facts["system"] = system
     return facts
-
-
-def failed_early(found: Mapping[str, list[Match]]) -> str:
-    failure = found[_EARLY_FAILURE][0].position if _EARLY_FAILURE in found else -1
-    sources = sorted((each.position, each.captures["name"]) for each in found.get(_SOURCE, ()))
-    earlier = [name for position, name in sources if position < failure]
-    return earlier[-1].rpartition("-")[0].lower().replace("_", "-") if earlier else ""
 
 
 def described(facts: Facts) -> dict[str, str]:

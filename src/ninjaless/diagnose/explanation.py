@@ -66,7 +66,7 @@ def explain(
     causes = _causes(found, facts)[:_MOST_FINDINGS]
     findings = [_finding(hit, facts, redact) for hit in causes]
     if causes and not causes[0].rule.stops_torch:
-        steps = *served.for_triton(found, facts), findings[0].fix, *served.steps(found, facts)
+        steps = *served.for_triton(found, facts), findings[0].fix, *served.steps(found)
         findings[0] = findings[0]._replace(fix="\n".join(steps))
     return Explanation(findings, environment.described(facts))
 
