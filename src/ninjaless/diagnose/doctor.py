@@ -18,6 +18,7 @@ from ninjaless.diagnose.machine import IS_WINDOWS, ProbeError, Torch
 from ninjaless.diagnose.reading import inert
 from ninjaless.diagnose.redaction import without_secrets
 from ninjaless.diagnose.rules import KNOWN
+from ninjaless.diagnose.versions import Target
 
 OK, WARNING, BROKEN = "ok", "warning", "broken"
 _USUAL_HEADERS = (
@@ -115,20 +116,12 @@ def _gpus(torch: Torch) -> Checks:
         yield _problem("GPUs", "torch sees none, and TORCH_CUDA_ARCH_LIST is not set", "no-gpu-no-arch-list", WARNING)
     for name, capability in dict.fromkeys(map(tuple, torch.gpus)):
         arch = int(capability.replace(".", ""))
-        if any(_serves(target, arch) for target in torch.arches):
+        if any(Target.named(each).serves(Target.named(f"sm_{arch}"), through_ptx=True) for each in torch.arches):
             yield Check("GPUs", OK, f"{name}, sm_{arch}")
         else:
             yield _problem(
                 "GPUs", f"{name} is sm_{arch}, and torch has only {' '.join(torch.arches)}", "no-kernel-image"
             )
-
-
-def _serves(target: str, gpu: int) -> bool:
-    """Of one of torch's, such as sm_90a or compute_120."""
-    number = versions.release(target)[0]
-    if target.endswith("a"):
-        return number == gpu
-    return number <= gpu if target.startswith("compute") and not target.endswith("f") else versions.runs_on(number, gpu)
 
 
 def _toolkits(torch: Torch) -> Checks:

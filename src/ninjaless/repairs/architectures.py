@@ -4,51 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from ninjaless.diagnose import versions
+from ninjaless.diagnose.versions import Target
 
 _OPTIONS = "-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code"
 _NAME = re.compile(r"(?:sm|compute|lto)_\d+[af]?")
 
 
-class Target(NamedTuple):
-    arch: str  # what the source is compiled as, such as compute_90a
-    code: str  # what is stored: a cubin (sm_90a) or PTX (compute_90a)
-
-    @property
-    def number(self) -> int:
-        return versions.release(self.code)[0]
-
-    @property
-    def is_ptx(self) -> bool:
-        return self.code.startswith("compute")
-
-    @property
-    def is_specific(self) -> bool:
-        """Whether it may use instructions that later cards lack."""
-        return self.arch.endswith(("a", "f"))
-
-    @property
-    def flag(self) -> str:
-        return f"-gencode=arch={self.arch},code={self.code}"
-
-    def compiles_with(self, cuda: versions.Release) -> bool:
-        is_dropped = versions.has_dropped(cuda, versions.release(self.arch)[0])
-        return not is_dropped and versions.release(versions.first_toolkit_for(self.number)) <= cuda
-
-    def serves(self, wanted: Target, through_ptx: bool) -> bool:
-        if self.arch.endswith("a") or wanted.is_specific:
-            return self.number == wanted.number and self.is_specific
-        if self.is_ptx and not self.is_specific:
-            return self.number <= wanted.number and (through_ptx or wanted.is_ptx)
-        return not wanted.is_ptx and versions.runs_on(self.number, wanted.number)
-
-
 def listed(arch_list: str) -> list[Target]:
-    """From the form of TORCH_CUDA_ARCH_LIST."""
+    """The targets that a value of TORCH_CUDA_ARCH_LIST names by number."""
     return [
-        Target(f"compute_{major}{minor}", f"{kind}_{major}{minor}")
+        Target.named(f"{kind}_{major}{minor}")
         for major, minor, ptx in re.findall(r"(\d+)\.(\d[af]?)(\+PTX)?", arch_list)
         for kind in ("sm", "compute")[: 1 + bool(ptx)]
     ]
@@ -82,12 +49,12 @@ def split(flags: list[str]) -> tuple[list[Target], list[str]]:
 
 
 def may_add(wanted: list[Target], given: list[Target]) -> list[Target]:
-    """For a card older than any that the project names, its kernels may compile to nothing, and then run."""
+    """None older than all that the project names: for such a card its kernels may compile to nothing, silently."""
     return [each for each in wanted if any(not target.is_specific and target.number <= each.number for target in given)]
 
 
 def mended(given: list[Target], wanted: list[Target], cuda: versions.Release, only_wanted: bool) -> list[Target]:
-    """`given`, less what nvcc refuses, and with what is `wanted` and not served."""
+    """`given`, without the targets that nvcc refuses, and with the `wanted` ones that none of the rest serves."""
     usable = [target for target in given if target.compiles_with(cuda)]
     missing = [
         each

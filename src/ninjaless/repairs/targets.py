@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from ninjaless.diagnose import torch_probe, versions
+from ninjaless.diagnose.versions import Target
 from ninjaless.repairs import ARCH_LIST, architectures
-from ninjaless.repairs.architectures import Target, described
+from ninjaless.repairs.architectures import described
 from ninjaless.repairs.settings import Settings
 
 
