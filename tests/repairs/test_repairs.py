@@ -76,6 +76,11 @@ def test_architectures_in_flags(flags, arch_list, is_own, built, patched):
     assert module._get_cuda_arch_flags(nvcc) == []
 
 
+def test_a_torch_without_cuda_is_left_to_give_its_own_error(patched, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert patched()._jit_compile("x", ["k.cu"], None, ["-arch=sm_80"], None)[1] == ["-arch=sm_80"]
+
+
 @pytest.mark.parametrize("flags", [["-arch=native"], ["-arch=sm_35 --use_fast_math"], ["-O3 -arch sm_35"], ["-arch"]])
 def test_flags_that_are_not_understood_stay(flags, patched):
     module = patched()

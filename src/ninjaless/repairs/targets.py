@@ -24,12 +24,12 @@ class Targets:
 
     def in_flags(self, flags: list[str]) -> list[str]:
         given, others = architectures.split(flags)
-        if not given or (targets := self._mended(given)) == given:
+        if not given or not self.cuda or (targets := self._mended(given)) == given:
             return flags
         return others + [target.flag for target in targets]
 
     def from_environment(self, cflags: list[str] | None = None) -> list[str]:
-        """In place of `torch_flags`."""
+        """Replaces torch's `_get_cuda_arch_flags`."""
         if architectures.are_named_in(cflags or ()):
             return []
         if mistaken := [flag for flag in cflags or () if "arch" in flag and "TORCH_EXTENSION_NAME" not in flag]:
@@ -61,7 +61,7 @@ class Targets:
 
     @functools.cached_property
     def _arch_list(self) -> str:
-        """Asked for late, since it may start CUDA."""
+        """Computed on first use, since asking for the cards may start CUDA."""
         return self.settings.arch_list or versions.arch_list((card for _, card in torch_probe.gpus(torch)), self.cuda)
 
     def _flags_for(self, arch_list: str) -> list[str]:
