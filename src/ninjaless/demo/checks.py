@@ -23,7 +23,7 @@ _ROUNDINGS = 2  # times the dtype's epsilon
 class Check(NamedTuple):
     name: str
     path: str
-    function: Function  # of tensors on any one device, in any one dtype
+    function: Function  # takes tensors of `shapes`, on any device and in any dtype
     shapes: Sequence[Sequence[int]]
     has_gradients: bool = True
     is_8bit: bool = False
@@ -57,7 +57,7 @@ def _blocks(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 def _video_sparse(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
-    return attention.video_sparse_attention(q, k, v, top_k=4, gate=gate)  # all, or float64 might choose others
+    return attention.video_sparse_attention(q, k, v, top_k=4, gate=gate)  # all blocks: float64 may rank otherwise
 
 
 def _decoding(q: Tensor, caches: Tensor, new: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What works on this machine, and what a source build would trip over. It tries things, where tables would go stale."""
+"""What works on this machine, and what a source build would trip over. It runs the tools, as tables go stale."""
 
 from __future__ import annotations
 
@@ -21,13 +21,8 @@ from ninjaless.diagnose.rules import KNOWN
 from ninjaless.diagnose.versions import Target
 
 OK, WARNING, BROKEN = "ok", "warning", "broken"
-_USUAL_HEADERS = (
-    "cuda_runtime.h",
-    "cusparse.h",
-    "cublas_v2.h",
-    "cusolverDn.h",
-    "thrust/complex.h",
-)  # torch's own need them
+# torch's own headers include these.
+_USUAL_HEADERS = "cuda_runtime.h", "cusparse.h", "cublas_v2.h", "cusolverDn.h", "thrust/complex.h"
 
 
 class Check(NamedTuple):
@@ -231,13 +226,12 @@ def _python_headers(torch: Torch) -> Checks:
 
 
 def _triton(torch: Torch) -> Checks:
-    """ninjaless's own kernels never take Triton's launcher. A program's do, and torch.compile's."""
+    """torch.compile and a program's own Triton kernels need Triton's launcher. ninjaless's kernels do not."""
     if not importlib.util.find_spec("triton"):
         return
     has_compiler = IS_WINDOWS or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    lacks = ["a C compiler"] * (not has_compiler) + ["Python.h"] * (
-        not Path(torch.python_include, "Python.h").is_file()
-    )
+    has_headers = Path(torch.python_include, "Python.h").is_file()
+    lacks = ["a C compiler"] * (not has_compiler) + ["Python.h"] * (not has_headers)
     if any(getattr(finder, "name", None) == "triton" for finder in sys.meta_path):  # the patch, waiting for its import
         yield Check("Triton's launcher", OK, "ninjaless's, which builds nothing")
     elif lacks:

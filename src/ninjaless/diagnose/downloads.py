@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import filelock
 
-# py-rattler is a conda solver and installer as a wheel. Its process does the work, so that it is no dependency.
+# py-rattler is a conda solver and installer as a wheel. It is fetched, and run in a subprocess, to be no dependency.
 _CONDA_INSTALLER = """
 import asyncio, os, sys
 sys.path.insert(0, sys.argv.pop(1))  # an embedded Python, such as ComfyUI's, ignores PYTHONPATH
@@ -47,7 +47,7 @@ class Download(NamedTuple):
         return f"{' '.join(self.packages)} from {self.source}, about {self.megabytes} MB"
 
     def fetch(self) -> None:
-        """conda's files cannot be moved once installed, so a folder counts only when it has its mark."""
+        """conda's files cannot be moved once installed, so it works in place and marks the folder when done."""
         self.root.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder.with_suffix(".lock")):
             if self.is_complete:
@@ -66,7 +66,7 @@ class Download(NamedTuple):
         if self.source == "PyPI":
             has_pip = importlib.util.find_spec("pip") or not shutil.which("uv")
             installer = (
-                [sys.executable, "-m", "pip", "install", "--no-warn-conflicts"]  # with packages that it leaves alone
+                [sys.executable, "-m", "pip", "install", "--no-warn-conflicts"]  # this environment is untouched
                 if has_pip
                 else ["uv", "pip", "install", "-p", sys.executable]
             )
@@ -75,9 +75,8 @@ class Download(NamedTuple):
             return
         solver = conda_solver(self.root)
         solver.fetch()
-        cache = (
-            self.folder / ".packages"
-        )  # on Windows, files linked from `tempfile`'s would be closed to other accounts
+        # Not a temporary folder: on Windows, files that are linked from one would be closed to other accounts.
+        cache = self.folder / ".packages"
         command = [sys.executable, "-c", _CONDA_INSTALLER, *map(str, (solver.folder, self.folder, cache))]
         subprocess.run([*command, *self.packages], check=True)
         shutil.rmtree(cache, ignore_errors=True)

@@ -84,7 +84,7 @@ def facts_from(found: Mapping[str, list[Match]]) -> Facts:
 
 
 def described(facts: Facts) -> dict[str, str]:
-    """For people."""
+    """The facts that a report shows, by their labels."""
     forms = {
         "OS": ("system", "{}"),
         "Python": ("python", "{}"),

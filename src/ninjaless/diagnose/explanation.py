@@ -90,7 +90,7 @@ def _causes(found: Mapping[str, list[Match]], facts: Facts) -> list[_Hit]:
         _hits(rules, found, facts) for rules in (KNOWN, [UNRECOGNIZED], [NO_CAUSE], [SUSPECT])
     )
     success = max((match.position for pattern in _SUCCESSES for match in found.get(pattern, ())), default=-1)
-    if not wrappers:  # what a build got past was no cause, but nothing gets past an exception
+    if not wrappers:  # a message before a later success was harmless, unless it was an exception
         known, unknown, suspects = (
             [hit for hit in hits if hit.match.position > success or hit.is_raised]
             for hits in (known, unknown, suspects)
@@ -98,7 +98,7 @@ def _causes(found: Mapping[str, list[Match]], facts: Facts) -> list[_Hit]:
     if firm := [hit for hit in known if hit.confidence != "low"]:
         explained = {code for hit in firm for code in hit.rule.explains}
         return list(_first_of_each_code(hit for hit in firm if hit.rule.code not in explained))
-    if unknown and unknown[0].confidence != "low":  # a compiler's error outweighs any hint but one about itself
+    if unknown and unknown[0].confidence != "low":  # beside a compiler's error, only hints on its line count
         known = [hit for hit in known if hit.match.shares_a_line_with(unknown[0].match)]
     if known:
         return [next((hit for hit in known if hit.is_raised), known[0])]
@@ -121,7 +121,7 @@ def _finding(hit: _Hit, facts: Facts, redact: Callable[[str], str]) -> Finding:
 
 
 def filled(steps: Iterable[Step], facts: Mapping[str, str]) -> list[str]:
-    """Those for this system and these versions, whose facts are known."""
+    """The steps that suit this system and these versions, filled in. One that needs an unknown fact is left out."""
     other, own = ("Linux: ", "Windows: ") if facts.get("system") == "Windows" else ("Windows: ", "Linux: ")
     lines = []
     for step in steps:

@@ -38,8 +38,8 @@ class Torch(NamedTuple):
     cuda: str | None
     arches: list[str]
     gpus: list[list[str]]  # name and capability
-    standard: int  # the one that it passes to compilers
-    least_cplusplus: int  # what its headers insist on
+    standard: int  # the C++ standard that torch passes to compilers, such as 17
+    least_cplusplus: int  # the lowest `__cplusplus` that its headers accept
     nvidia_folders: list[str]  # NVIDIA's wheels, each with `include` and `lib`
     python_include: str
 
@@ -87,7 +87,7 @@ def ask_python(*arguments: str) -> Any:
 
 
 def torch() -> Torch:
-    # By runpy, so that this folder's modules do not hide others.
+    # Run as a script, it would put this folder on the import path, where our modules could hide others.
     script = str(Path(__file__).with_name("torch_probe.py"))
     return Torch(**ask_python("-c", "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script))
 

@@ -2,7 +2,7 @@
 
 Text matches itself, in either case. A space is any white space, `/` any slash, and `'` any quotation mark or none.
 Underscores may be missing, since Markdown eats them. `*` is a stretch of one line, `<a|b>` a choice, `^` the start of
-a line and `$` the end of a word. `{name}` captures what `CAPTURES` allows, which is all that may enter a command.
+a line and `$` the end of a word. `{name}` captures what `CAPTURES` allows; no other text enters a fix's command.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Match(NamedTuple):
         return self.before[-_SHOWN:] + self.text + self.after[:_SHOWN]
 
     def shares_a_line_with(self, other: Match) -> bool:
-        """And is near it, since a whole log may be one line."""
+        """They must also be near each other, since a whole log may be pasted as one line."""
         return self.line == other.line and abs(self.position - other.position) < _SHOWN
 
     def evidence(self, redact: Callable[[str], str]) -> str:
@@ -93,12 +93,12 @@ def _requirements(pattern: str) -> list[list[list[str]]]:
 
 
 def _words(text: str) -> list[str]:
-    """Each with the spaces beside it, and the longest first, as the likeliest to be absent."""
+    """Its literal words, with any space beside them. The longest come first, being the likeliest to be absent."""
     return sorted(re.findall(r" ?[^\s*'_/^$]+ ?", text.replace(" ", "  ")), key=len, reverse=True)
 
 
 def _places(text: str, word: str) -> list[int]:
-    """Where it occurs, less the places just after another."""
+    """Where the word occurs, skipping any place within `_REACH` of the one before."""
     places, at = [], text.find(word)
     while at >= 0:
         places.append(at)
@@ -119,7 +119,7 @@ class _Haystack:
     """Regular expressions are too slow for 100 MB, so they only look around a word that a match must hold."""
 
     def __init__(self, text: str) -> None:
-        self._text = text.replace("İ", "I").lower() + "\n"  # that one letter would change the length
+        self._text = text.replace("İ", "I").lower() + "\n"  # lowering İ would change the length
         lines = "\n".join(set(self._text.split("\n")))
         vocabulary = " ".join(["", *set(lines.split()), ""])  # mostly far shorter than the text
         letters = frozenset(vocabulary)
@@ -128,7 +128,7 @@ class _Haystack:
         self._places: dict[str, list[int]] = {}
 
     def _cost(self, word: str) -> int:
-        """Of looking around it, counted in places."""
+        """The estimated cost of searching around this word, as a number of places."""
         if word in self._places:
             return len(self._places[word])
         return _PASS + self._frequency(word) * len(self._text) // _SAMPLE

@@ -25,7 +25,7 @@ _CONDA_GCC = 11  # the oldest that does C++20, so that its output asks the least
 
 
 class Toolchain:
-    """Making one only plans. `fetch` does the rest, after which `variables` hold."""
+    """The constructor only plans. Call `fetch` before running anything with `variables`."""
 
     def __init__(self, torch: Torch, root: Path) -> None:
         if os.pathsep in str(root):
@@ -76,7 +76,7 @@ class Toolchain:
             )
 
     def _fitting_system_gcc(self) -> tuple[Path, Path] | None:
-        # From these releases, glibc declares functions that the toolkit's headers declare otherwise.
+        # From these releases on, glibc's declarations of some functions conflict with the toolkit's.
         if self._cuda and self._cuda < (13, 2) and _glibc() >= ((2, 41) if self._cuda < (13, 0) else (2, 42)):
             return None
         newest = versions.newest_gcc(self._cuda) if self._cuda else 99
@@ -173,7 +173,7 @@ class Toolchain:
                 )
         given = os.environ.get("MAX_JOBS", "")
         jobs = given if given.isdecimal() else str(machine.jobs_that_fit())
-        # pip reads this variable as whether to isolate, whatever its name says.
+        # Despite its name, PIP_NO_BUILD_ISOLATION says whether to isolate, so "0" turns isolation off.
         self.settings |= {
             "MAX_JOBS": jobs,
             "CMAKE_BUILD_PARALLEL_LEVEL": jobs,

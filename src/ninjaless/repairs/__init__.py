@@ -1,6 +1,6 @@
 """Hooks in `torch.utils.cpp_extension` that mend an old extension's build, and give it the toolchain that was kept.
 
-What `ninjaless build` generates calls `start` as Python starts, so that name stays, and this imports nothing heavy.
+The files that `ninjaless build` generates call `start` as Python starts. So keep that name, and import nothing heavy.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 
 
 def start(kept: str = "") -> None:
-    """Under `build`, its settings hold. Elsewhere, those in `kept` do."""
+    """Use the settings of the `ninjaless build` that is running, or else `kept`, which `build --keep` stored."""
     building, arch_list = os.environ.get(VARIABLE), os.environ.get(ARCH_LIST, "")  # before a project can change it
     if settings := building or kept:
         watch("torch.utils.cpp_extension", lambda it: import_module(f"{__name__}.hooks").patch(it, settings, arch_list))

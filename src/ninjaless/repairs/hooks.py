@@ -92,7 +92,7 @@ class _Builds:
     def _mended(
         self, files: Iterable[Any], flags: Flags, folders: list[Any], macros: list[str]
     ) -> tuple[Flags, list[str]]:
-        """New flags, and folders to add to the include path. Projects share their lists, so none is changed."""
+        """New flags, and folders to add to the include path. The given lists may be shared, so they are copied."""
         root, mended, needs_headers = Path(torch.__path__[0]), dict(flags), False
         standard = torch_probe.least_cplusplus(root) // 100 % 100
         foreign = [root, *filter(None, [self._module.CUDA_HOME])]

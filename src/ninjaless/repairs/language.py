@@ -1,6 +1,6 @@
 """Repairs to what one compiler is told, each made only where the flags or the sources show the need.
 
-None gives a name a meaning if the project has its own, so none changes what the code computes.
+No repair defines a name that the project defines itself, so none changes what the code computes.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _THRUST_HEADERS = {
     "thrust/tuple.h": r"thrust::(make_)?tuple",
     "thrust/pair.h": r"thrust::(make_)?pair",
 }
-_RENAMED = {  # to a name, and the header that has it
+_RENAMED = {  # each old name's replacement, and the header that declares it
     "AT_CHECK": ("TORCH_CHECK", ""),
     "AT_WARN": ("TORCH_WARN", ""),
     "THCCeilDiv": ("at::ceil_div", "ATen/ceil_div.h"),
@@ -64,7 +64,7 @@ class Compilation:
     needs_headers: bool = field(default=False, init=False)  # those in HEADERS
 
     def repair(self, standard: int, torch: versions.Release, cuda: versions.Release) -> Iterator[str]:
-        """Yields what it did, for people."""
+        """Yields a sentence for each repair that it makes."""
         yield from self._raise_standard(standard)
         yield from self._include_standard_headers()
         yield from self._restore_names()
@@ -79,7 +79,7 @@ class Compilation:
         return list({file.path: file for unit in self.units for file, _ in unit.files}.values())
 
     def _claims(self, names: str) -> bool:
-        """Whether any file does, since flags reach them all."""
+        """Whether any file defines or tests for such a name. One is enough, since flags apply to all files."""
         return any(re.fullmatch(names, name) for file in self._files for name in file.claims)
 
     def _users(self, names: str) -> dict[Path, str]:

@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     variables: dict[str, str]  # of a kept toolchain
     additions: dict[str, str]  # likewise: what goes in front of lists such as PATH
     arch_list: str = ""  # under `build`
-    is_own_list: bool = False  # whether the user chose it
+    is_own_list: bool = False  # whether the user chose `arch_list`
     journal: str = ""  # a file that `build` prints from, since pip hides what setup.py prints
 
     @classmethod

@@ -27,7 +27,7 @@ class File(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """A source and the project's headers, each with the outside headers that are included by its end."""
+    """A source and the project's headers that it reads, each with the outside headers included up to its last line."""
 
     source: Path
     files: list[tuple[File, frozenset[str]]]

@@ -32,7 +32,7 @@ _STATED = (
     "pytorch has cuda version<=| >{torch_cuda}",
     "but pytorch has version {torch}",
 )
-# What follows a version that is some wheel's, and not this machine's.
+# A version that is followed by this belongs to some wheel's name, and says nothing of the machine.
 _OF_A_WHEEL = re.compile(r" with cuda \d|torch\d|pt\d|\S* is not a supported wheel|\S* requires-python", re.I)
 
 PATTERNS = (*environment.PATTERNS, *_IMPLIED, *_STATED)

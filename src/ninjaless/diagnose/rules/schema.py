@@ -34,7 +34,7 @@ Step = str | Either
 
 
 class Rule(NamedTuple):
-    """Rules may share a code. A sentence that names an unknown `{fact}` is left out.
+    """One cause of failure. Rules may share a code. A sentence that names an unknown `{fact}` is left out.
 
     A step of the fix may start with "Linux:" or "Windows:", and a command with "$ ".
     """
@@ -43,8 +43,8 @@ class Rule(NamedTuple):
     cause: tuple[str, ...]  # the first sentence that can be filled in
     fix: tuple[Step, ...]
     signs: tuple[Sign, ...]
-    when: Condition = lambda _: True  # of the facts, what the sign captured, and its "line"
-    explains: tuple[str, ...] = ()  # codes that follow from this one
+    when: Condition = lambda _: True  # is given the log's facts, the sign's captures, and its "line"
+    explains: tuple[str, ...] = ()  # codes that follow from this one, and so are left out beside it
     stops_torch: bool = False  # so that no stand-in would run either
 
 
@@ -59,7 +59,7 @@ def says(expression: str) -> Condition:
 
 
 def also_if_first_error_is_in(folders: str, sample: str, rule: Rule) -> tuple[Rule, Rule]:
-    """Whatever nvcc says of a header that is known to compile, the header is not at fault."""
+    """The rule, and a weaker copy for any nvcc error in these folders, whose headers are known to compile."""
     sign = Sign("({number}): error: ", f"{sample}(90): error: expected an expression", "low")
     return rule, rule._replace(signs=(sign,), when=says(rf"/({folders})/\S*\(\d+\): error"))
 
@@ -133,7 +133,7 @@ _IN_VAIN = {
 
 
 def build(benefit: str, otherwise: tuple[Step, ...] = (), tried: str = "had_toolchain") -> Either:
-    """`ninjaless build`, where it can get an nvcc, unless the fact `tried` says that this log is its own."""
+    """Offer `ninjaless build` if it can get an nvcc, unless the fact `tried` says that it made this log."""
     offer = (
         f"Linux: Put `ninjaless build` before your build command. It {benefit}:",
         "Linux: $ ninjaless build pip install .",
