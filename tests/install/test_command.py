@@ -21,9 +21,9 @@ TORCH = importlib.metadata.version("torch")
 BACKEND = """
 import glob, os, shutil
 def prepare_metadata_for_build_wheel(folder, config_settings=None):
-    os.mkdir(folder + "/app-2.0.dist-info")
-    shutil.copy("PKG-INFO", folder + "/app-2.0.dist-info/METADATA")
-    return "app-2.0.dist-info"
+    os.mkdir(folder + "/app.dist-info")
+    shutil.copy("PKG-INFO", folder + "/app.dist-info/METADATA")
+    return "app.dist-info"
 def build_wheel(folder, *_, **__):
     if not glob.glob("*.whl"):
         raise OSError("CUDA_HOME environment variable is not set.")
@@ -39,12 +39,14 @@ def metadata(release, requires):
     )
 
 
-def wheel(folder, release, *requires):
+def wheel(folder, release, *requires, code=""):
     stem = release.replace("-", "_").replace("==", "-")
     with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as archive:
         archive.writestr(f"{stem}.dist-info/METADATA", metadata(release, requires))
         archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{stem}.dist-info/RECORD", "")
+        if code:
+            archive.writestr(f"{stem.partition('-')[0]}.py", code)
     return path
 
 
@@ -152,6 +154,68 @@ def test_hashes_are_checked_and_a_fork_is_not_served(place):
     assert "is not sageattention's own address" in output
 
 
+def test_an_address_further_down_and_the_extras_of_a_folder_are_kept(place):
+    fork, pinned = (wheel(place.folder, f"{name}==1.0", code="fork") for name in ("leaf", "twig"))
+    for name in ("leaf", "twig", "extra"):
+        wheel(place.index, f"{name}==1.0", code="index")
+    wheel(place.index, "branch==1.0", f"leaf @ {fork.as_uri()}", "twig", "app[more]")
+    project(place.folder / "app", "app==2.0", "extra; extra == 'more'")
+    (place.folder / "pins.txt").write_text(f"twig @ {pinned.as_uri()}")
+    status, output = place.install("./app", "branch", "-c", "pins.txt")
+    codes = [(place.site / f"{name}.py").read_text() for name in ("leaf", "twig", "extra")]
+    assert (status, codes) == (0, ["fork", "fork", "index"]), output
+
+
+def test_a_stand_in_makes_way_for_a_fork_and_comes_back_if_that_fails(place):
+    subprocess.run([place.python, "-m", "ninjaless", "provide", "sageattention==2.2.0"], check=True)
+    project(place.folder / "fork", "sageattention==2.2.0", builds=False)
+    status, output = place.install("./fork")
+    assert (status, place.installed) == (1, {"sageattention==2.2.0": "ninjaless"}), output
+    status, output = place.install(wheel(place.folder, "sageattention==2.2.0").name)
+    assert (status, place.installed) == (0, {"sageattention==2.2.0": "pip"}), output
+    assert not (place.site / "sageattention").exists()
+
+
+def test_one_stand_in_serves_all_cuda_builds_and_a_commit_needs_a_version(place):
+    status, output = place.install(listed="git+https://github.com/traveller59/spconv.git@abf0acf")
+    assert (status, "tells no version" in output, "spconv==2.3.8" in output) == (2, True, True), output
+    for _ in range(2):
+        status, output = place.install(listed="spconv-cu118\nspconv-cu124==2.3.6")
+        assert (status, set(place.installed)) == (0, {"spconv-cu118==2.3.6", "cumm-cu118==0.7.11"}), output
+
+
+def test_conflicts_with_folders_and_installed_packages_are_told(place):
+    for name in ("app", "copy"):
+        project(place.folder / name, "app==2.0")
+    project(place.folder / "torch", "torch==9.0")
+    (place.folder / "pins.txt").write_text("app<2")
+    for arguments, message in ((["./copy"], "app is asked for twice"), (["-c", "pins.txt"], "line 1 asks for app<2")):
+        status, output = place.install("./app", *arguments)
+        assert (status, message in output) == (2, True), output
+    zipfile.ZipFile(wheel(place.folder, "old==1.0", "leaf<2")).extractall(place.site)
+    wheel(place.index, "leaf==2.0")
+    status, plan = place.install("leaf", "./torch", "--dry-run")
+    assert all(each in plan for each in ("old requires leaf<2, and will get 2.0", f"torch stays at {TORCH}")), plan
+    assert "torch==9.0" not in plan
+
+
+def test_a_folder_may_stand_beside_hashes(place):
+    digest = hashlib.sha256(wheel(place.index, "leaf==1.0").read_bytes()).hexdigest()
+    project(place.folder / "app", "app==2.0", "leaf>=1")
+    status, output = place.install("./app", listed=f"--require-hashes\nleaf==1.0 --hash=sha256:{digest}")
+    assert (status, set(place.installed)) == (0, {"app==2.0", "leaf==1.0"}), output
+
+
+def test_a_build_that_only_imports_torch_gets_its_tools_and_no_toolchain(place):
+    wheel(place.index, "tool==1.0", code="pass")
+    wheel(place.index, "torch==9.0")
+    project(app := place.folder / "app", "app==2.0")
+    (app / "pyproject.toml").write_text(PYPROJECT.replace("[]", '["torch", "tool"]'))
+    (app / "backend.py").write_text(f"import tool\n{BACKEND}")
+    status, output = place.install("./app")
+    assert (status, set(place.installed), "toolchains" in output) == (0, {"app==2.0", "tool==1.0"}, False), output
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the toolchain needs MSVC or Xcode")
 def test_only_an_extension_brings_the_toolchain(place):
     wheel(place.index, "leaf==1.0", "boxes")
@@ -163,6 +227,9 @@ def test_only_an_extension_brings_the_toolchain(place):
     assert "must be compiled, as by `ninjaless build`:\n  boxes==3.0\n" in plan, plan
     assert all(each in plan for each in ("to download: ", "plain==1.0", "vsa==0.0.4, for boxes")), plan
     assert (status, [*place.folder.glob("cache/toolchains/*")]) == (0, [])
+    source_distribution(place.index, "renamed==3.0", f"import setuptools, torch\n{setup}")
+    status, output = place.install("--dry-run", listed="renamed")
+    assert (status, "cannot resolve" in output) == (1, True), output
 
 
 @pytest.mark.installs

@@ -1,10 +1,14 @@
 """Reading requirement files, and telling which lines are ours."""
 
+import base64
 import codecs
+import http.server
+import threading
+from pathlib import Path
 
 import pytest
 
-from ninjaless.install import holding, lines, serving
+from ninjaless.install import holding, lines, serving, trees
 from ninjaless.install.files import Request
 
 LISTED = """\
@@ -27,12 +31,12 @@ READ = [
     "six==1.16.0 --hash=sha256:aa --hash=sha256:bb",
     "torch-scatter",
     "-e git+https://ann@example.org/tool.git@main#egg=Tool",
-    "tool2 @ https://example.org/tool2-1.0-py3-none-any.whl#sha256=cc",
+    "https://example.org/tool2-1.0-py3-none-any.whl#sha256=cc",
 ]
 
 
 def line(text):
-    return lines.parse(text, "a file", None)
+    return lines.parse(text, "a file", Path())
 
 
 @pytest.mark.parametrize(
@@ -94,6 +98,8 @@ def test_a_folder_stands_for_its_list_and_its_project(tmp_path):
         ("flash_attn @ git+ssh://git@github.com/Dao-AILab/flash-attention@v2.7.4.post1", "flash-attn==2.7.4.post1"),
         ("git+https://github.com/mit-han-lab/torchsparse.git@v1.4.0#egg=torchsparse", "torchsparse==1.4.0"),
         ("git+https://github.com/mit-han-lab/torchsparse.git@1234567", "torchsparse"),
+        ("git+https://github.com/traveller59/spconv.git@refs/tags/v1.2.1", "spconv==1.2.1"),
+        ("https://github.com/SHI-Labs/NATTEN/releases/download/v0.17.5/natten-0.17.5.tar.gz", "natten==0.17.5"),
         ("https://github.com/SHI-Labs/NATTEN/archive/refs/tags/v0.17.4.zip", "natten==0.17.4"),
         (
             "https://data.pyg.org/whl/torch-2.5.0%2Bcu124/torch_scatter-2.1.2%2Bpt25-cp311-cp311-linux_x86_64.whl",
@@ -130,3 +136,56 @@ def test_pins_for_another_torch_give_way(pin, left, notes):
     asked = map(line, [pin, "torchvision==0.26.0", "nvidia-nccl-cu12==2.1", "nvidia-ml-py==12"])
     result = holding.apply(list(asked), holding.held({"torch": "2.11.0+cu130", "nvidia-ml-py": "13"}))
     assert (list(map(str, result[0])), len(result[1])) == (left, notes)
+
+
+def test_a_twin_under_another_name_gives_way():
+    kept = holding.held({"torch": "2.11.0", "triton-windows": "3.6.0", "nvidia-cudnn-cu13": "9", "nvidia-cublas": "13"})
+    left, notes = holding.apply(list(map(line, ["triton==3.1", "nvidia-cudnn-cu12", "nvidia-cublas-cu12"])), kept)
+    assert (list(map(str, left)), len(notes)) == (["nvidia-cublas-cu12"], 2)
+
+
+def test_extras_and_relative_urls_are_kept(tmp_path):
+    found = line("git+https://example.org/all.git#egg=tool[a,b]&subdirectory=tool")
+    assert (found.extras, found.url) == ({"a", "b"}, "git+https://example.org/all.git#egg=tool&subdirectory=tool")
+    assert {lines.parse(text, "", tmp_path).path for text in ("file:part", "tool @ file:./part")} == {tmp_path / "part"}
+
+
+def test_a_folder_is_not_taken_for_a_strangers_package(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app").mkdir()
+    assert list(map(str, Request.of(["app"], [], [], []).lines)) == ["app"]
+    (tmp_path / "app" / "requirements.txt").touch()
+    with pytest.raises(ValueError, match=r"write \./app"):
+        Request.of(["app"], [], [], [])
+
+
+def test_a_remote_file_gets_its_login():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            is_ann = self.headers["Authorization"] == f"Basic {base64.b64encode(b'ann:p@ss').decode()}"
+            self.wfile.write(b"-r more.txt" if self.path == "/all.txt" else b"six" if is_ann else b"")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        request = Request.of([], [], [f"http://ann:p%40ss@127.0.0.1:{server.server_port}/all.txt"], [])
+        server.shutdown()
+    assert list(map(str, request.lines)) == ["six"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "requires", "traits"),
+    [
+        ("import os, torch; setup(ext_modules=[])", "", (True, True)),
+        ("try: import torch\nexcept ImportError: pass", "", (True, False)),
+        ("# from torch.utils import cpp_extension\nprint('''\nimport torch''')", "", (False, False)),
+        ("import torchvision; setup(ext_modules=[])", "'cython'", (False, True)),
+        ("", '\n"scikit-build-core[pyproject]",  # it\'s [needed]\n"torch>=2"', (True, True)),
+        ("", '"setuptools",  # "torch"\n', (False, False)),
+    ],
+)
+def test_a_build_is_told_from_its_files(setup, requires, traits, tmp_path):
+    (tmp_path / "setup.py").write_text(setup, "utf-8-sig")
+    (tmp_path / "pyproject.toml").write_text(f"[build-system]\nrequires = [{requires}]\n")
+    assert trees.traits(tmp_path) == traits

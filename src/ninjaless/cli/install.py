@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -58,7 +58,7 @@ def install(
             reader = sources.Reader(installer, Path(scratch, "repairs"), fetch)
             complain("resolving")
             plan = planning.Planner(request, installer, reader, holds_torch=not change_torch).plan()
-            toolchain = reader.toolchain if any(each.uses_torch for each in plan.sources) else None
+            toolchain = reader.toolchain if any(each.needs_toolchain for each in plan.sources) else None
             if toolchain and change_torch and any(each.name == "torch" for each in plan.packages):
                 fail("torch would change, and extensions must be built for the new one; install that torch first")
             compiler = reader.compiler if plan.with_c and _lacks_a_compiler() else None
@@ -86,25 +86,25 @@ def _lacks_a_compiler() -> bool:
 
 
 def _described(plan: Plan, installer: str, toolchain: Toolchain | None) -> Iterator[str]:
-    def source_line(source: object, is_read: bool) -> str:
-        return f"{source}" + " (what it requires is not known until the toolchain is here)" * (not is_read)
-
+    unread = " (what it requires is not known until the toolchain is here)"
     provided = [(served.package.is_patch, f"{served}, for {origin}") for served, origin in plan.provided.items()]
     sections = {
         "ninjaless stands in for": [text for is_patch, text in provided if not is_patch],
+        "These stand-ins make way for a real package": list(map(str, plan.withdrawn)),
         "ninjaless patches": [text for is_patch, text in provided if is_patch],
         f"{installer} installs": [
             *map(str, plan.packages),
-            *(str(each) for each in plan.sources if not each.uses_torch),
+            *(str(each) for each in plan.sources if not each.needs_toolchain),
         ],
         "Of those, these may compile C": plan.with_c,
         "These must be compiled, as by `ninjaless build`": [
-            source_line(each, each.is_read) for each in plan.sources if each.uses_torch
+            f"{each}{'' if each.is_read else unread}" for each in plan.sources if each.needs_toolchain
         ],
         "Notes": list(dict.fromkeys(plan.notes)),
     }
     for title, entries in sections.items():
-        yield from [f"{title}:"] * bool(entries) + [f"  {entry}" for entry in entries]
+        if entries:
+            yield from (f"{title}:", *(f"  {entry}" for entry in entries))
     yield from building.described(toolchain) if toolchain else ()
     if not (plan.provided or plan.packages or plan.sources):
         yield "All is installed already."
@@ -114,20 +114,23 @@ def _carry_out(plan: Plan, installer: Pip, toolchain: Toolchain | None, compiler
     from ninjaless.compat import installation
 
     environment = os.environ | ({name: compiler.settings[name] for name in ("CC", "CXX")} if compiler else {})
-    steps = [(installer.command(plan.packages), False)] * bool(plan.packages)
-    steps += [(installer.command([each.line], each.uses_torch), each.uses_torch) for each in plan.sources]
-    with _undone_on_failure([each for each in plan.provided if not each.package.is_patch]):
+    stand_ins = [each for each in plan.provided if not each.package.is_patch]
+
+    def run(command: list[str], toolchain: Toolchain | None = None) -> None:
+        if status := building.run(command, toolchain) if toolchain else building.run_plainly(command, environment):
+            raise typer.Exit(status)
+
+    with _undone_on_failure([*stand_ins, *plan.withdrawn]):
         for each in filter(None, (toolchain, compiler)):
             building.fetch(each)
         with signals.deferred():
-            installation.provide([each for each in plan.provided if not each.package.is_patch])
-        for command, uses_torch in steps:
-            if (
-                status := building.run(command, toolchain)
-                if toolchain and uses_torch
-                else building.run_plainly(command, environment)
-            ):
-                raise typer.Exit(status)
+            for package, _ in plan.withdrawn:
+                installation.undo(package._replace(needs=""))
+            installation.provide(stand_ins)
+        if plan.packages:
+            run(installer.command(plan.packages))
+        for source in plan.sources:
+            run(installer.command([source.line], source.uses_torch), toolchain if source.needs_toolchain else None)
         with signals.deferred():
             installation.provide([each for each in plan.provided if each.package.is_patch])
     say("Installed.")
@@ -146,14 +149,15 @@ def _undone_on_failure(stand_ins: list[Served]) -> Iterator[None]:
         with signals.deferred():
             for each in stand_ins:
                 installation.undo(each.package._replace(needs=""))
-            installation.provide(earlier)
+            for each in earlier:
+                with suppress(ValueError):  # pip has put the real package in its place
+                    installation.provide([each])
         after = installed()
         changed = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
         changes = [f"  {name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}" for name in changed]
-        undone = "The stand-ins are as they were. " * bool(stand_ins)
-        complain(
-            "\n".join([f"not installed. {undone}{'These changed:' if changes else 'Nothing has changed.'}", *changes])
-        )
+        undone = "The stand-ins that it added are gone. " if stand_ins else ""
+        outcome = "These changed:" if changes else "Nothing has changed."
+        complain("\n".join([f"not installed. {undone}{outcome}", *changes]))
         if isinstance(error, OSError | ValueError):
             fail(error, status=1)
         raise

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import http.client
 import json
 import os
 import re
@@ -12,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ninjaless.install import lines
+from ninjaless.install import lines, trees
 from ninjaless.install.lines import COMMAND_LINE, Line
 
 LARGEST_FILE = 2**24
@@ -27,6 +29,7 @@ class Request:
     lines: list[Line] = field(default_factory=list)
     constraints: list[Line] = field(default_factory=list)
     options: list[str] = field(default_factory=list)  # for all lines, as a requirement file has them
+    requires_hashes: bool = False  # of all but folders, which can have none
     _read: set[tuple[str, bool]] = field(default_factory=set)
 
     @classmethod
@@ -48,16 +51,19 @@ class Request:
         """A folder stands for its requirements.txt, and for the project in it if pip can install that."""
         if not (line := lines.parse(text, COMMAND_LINE, Path(), is_editable)):
             return
+        if text.strip() == Path(text).name and not line.url and _is_project(Path(text)):
+            raise ValueError(
+                f"{text!r} is a folder here, and a package's name; write ./{text}, or {text}>=0 for the package"
+            )
         if not (line.path and line.path.is_dir()):
             self.lines.append(line)
             return
-        listed = line.path / "requirements.txt"
-        if listed.is_file():
-            self.read(str(listed), base=line.path)
-        if _is_installable(line.path):
-            self.lines.append(line)
-        elif not listed.is_file():
+        if not _is_project(line.path):
             raise ValueError(f"{text!r} has no requirements.txt, pyproject.toml or setup.py; name a file with -r")
+        if (listed := line.path / "requirements.txt").is_file():
+            self.read(str(listed), base=line.path)
+        if trees.is_installable(line.path):
+            self.lines.append(line)
 
     def read(self, file: str, are_constraints: bool = False, base: Path = Path(), origin: str = COMMAND_LINE) -> None:
         """As in pip, a file's own folder is where its -r, -c and -f start, but not its requirements."""
@@ -77,6 +83,8 @@ class Request:
                     continue
                 elif name in ("--requirement", "--constraint"):
                     self.read(_beside(file, value), name == "--constraint", base, where)
+                elif name == "--require-hashes":
+                    self.requires_hashes = True
                 elif name == "--find-links":
                     found = [each for each in (Path(_beside(file, value)), base / value) if os.path.exists(each)]
                     self.options.append(f"{name} {found[0].resolve().as_uri() if found else shlex.quote(value)}")
@@ -86,15 +94,8 @@ class Request:
                 (self.constraints if are_constraints else self.lines).append(line._replace(options=tuple(own)))
 
 
-def _is_installable(folder: Path) -> bool:
-    """Some projects' setup.py is a program of their own, and their pyproject.toml only configures tools."""
-    marks = {
-        "setup.py": rb"setuptools|distutils|skbuild",
-        "pyproject.toml": rb"\[(project|build-system|tool\.poetry)\]",
-    }
-    return any(
-        (folder / name).is_file() and re.search(mark, (folder / name).read_bytes()) for name, mark in marks.items()
-    )
+def _is_project(folder: Path) -> bool:
+    return os.path.isfile(folder / "requirements.txt") or trees.is_installable(folder)
 
 
 def _is_remote(file: str) -> bool:
@@ -109,13 +110,25 @@ def _beside(file: str, other: str) -> str:
 
 def _text_of(file: str, origin: str) -> str:
     try:
-        with urllib.request.urlopen(file, timeout=60) if _is_remote(file) else open(file, "rb") as stream:
+        with urllib.request.urlopen(_download(file), timeout=60) if _is_remote(file) else open(file, "rb") as stream:
             data = stream.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise ValueError(f"{origin}: cannot read {file} ({error.strerror or error}); name a requirement file") from None
+    except (OSError, http.client.HTTPException) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ValueError(f"{origin}: cannot read {file} ({cause}); name a requirement file") from None
     if len(data) > LARGEST_FILE:
         raise ValueError(f"{origin}: {file} is over {LARGEST_FILE >> 20} MiB; name a requirement file")
     return data.decode(json.detect_encoding(data), "replace")
+
+
+def _download(url: str) -> urllib.request.Request:
+    """urllib would take the user and password for a host and a port."""
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        secret = urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(secret).decode()}")
+    return request
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:

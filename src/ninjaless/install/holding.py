@@ -14,35 +14,46 @@ _HELD = re.compile(
     r"torch|(pytorch-)?triton(-windows)?|cuda-toolkit"
     r"|nvidia-(cuda-.+|cu(blas|dnn|fft|file|rand|solver|sparse|sparselt)|nccl|nvjitlink|nvshmem|nvtx)(-cu\d+)?"
 )
+TRITONS = "triton", "triton-windows", "pytorch-triton"  # one package, under three names
 COMPANIONS = ("torchvision", "torchaudio", "xformers")  # each release of these is built for one of torch
 FLAG = "--change-torch"
 
 
 def held(installed: Mapping[str, str]) -> dict[str, str]:
-    return {name: version for name, version in installed.items() if _HELD.fullmatch(name)}
+    """Their versions. Triton's stands under each of its names."""
+    kept = {name: version for name, version in installed.items() if _HELD.fullmatch(name)}
+    triton = next((kept[name] for name in TRITONS if name in kept), None)
+    return (dict.fromkeys(TRITONS, triton) if triton else {}) | kept
+
+
+def overwritten_by(name: str, kept: Mapping[str, str]) -> str | None:
+    """A library's wheels for CUDA 12 and 13 install into one folder."""
+    library, has_suffix = re.subn(r"-cu\d+$", "", name)
+    twins = (each for each in kept if has_suffix and each != name and re.fullmatch(rf"{library}-cu\d+", each))
+    return next(twins, None)
 
 
 def apply(lines: Sequence[Line], kept: Mapping[str, str]) -> tuple[list[Line], list[str]]:
     """The lines that are left for pip, and a note on each that is overruled."""
-    if "torch" not in kept:
-        return [line for line in lines if line.name not in kept], []
-    pins = [line for line in lines if line.name == "torch" and "==" in str(line.specifier)]
-    is_same_torch = bool(pins) and not any(_overruled(line, kept) for line in pins)
+
+    def is_overruled(line: Line) -> bool:
+        return bool(line.url) or not line.specifier.contains(kept[line.name], prereleases=True)
+
+    pins = [line for line in lines if line.name == "torch" and "torch" in kept and "==" in str(line.specifier)]
+    other_torch = next(filter(is_overruled, pins), None)
+    follows_torch = "torch" in kept and bool(other_torch or not pins)
     left, notes = [], []
     for line in lines:
         if line.name in kept:
-            notes += [f"{line.name} stays at {kept[line.name]}, though {line.origin} asks for {line}"] * _overruled(
-                line, kept
-            )
-        elif _HELD.fullmatch(line.name) and not is_same_torch and any(_overruled(each, kept) for each in pins):
-            notes.append(f"{line} is left out, since it belongs to the torch that {pins[0].origin} asks for")
-        elif line.name in COMPANIONS and (line.specifier or line.url) and not (is_same_torch or line.options):
+            if is_overruled(line):
+                notes.append(f"{line.name} stays at {kept[line.name]}, though {line.origin} asks for {line}")
+        elif twin := overwritten_by(line.name, kept):
+            notes.append(f"{line} is left out, since it would overwrite {twin}")
+        elif other_torch and _HELD.fullmatch(line.name):
+            notes.append(f"{line} is left out, since it belongs to the torch that {other_torch.origin} asks for")
+        elif follows_torch and line.name in COMPANIONS and (line.specifier or line.url) and not line.options:
             notes.append(f"{line.name} is the release for torch {kept['torch']}, though {line.origin} asks for {line}")
             left.append(line._replace(specifier=SpecifierSet(), url=""))
         else:
             left.append(line)
     return left, notes
-
-
-def _overruled(line: Line, kept: Mapping[str, str]) -> bool:
-    return bool(line.url) or not line.specifier.contains(kept[line.name], prereleases=True)

@@ -37,7 +37,7 @@ class Line(NamedTuple):
     @property
     def path(self) -> Path | None:
         parts = urllib.parse.urlsplit(self.url)
-        share = f"//{parts.netloc}" * (parts.netloc not in ("", "localhost"))
+        share = "" if parts.netloc in ("", "localhost") else f"//{parts.netloc}"
         return Path(urllib.request.url2pathname(share + parts.path)) if parts.scheme == "file" else None
 
     @property
@@ -48,9 +48,14 @@ class Line(NamedTuple):
     @property
     def for_pip(self) -> str:
         named = self.name + (f"[{','.join(sorted(self.extras))}]" if self.extras else "")
-        if self.is_source:
-            return " ".join([*["-e"] * self.is_editable, self.url, *map(shlex.quote, self.options)])
-        return " ".join([f"{named} @ {self.url}" if self.url else f"{named}{self.specifier}", *self.options])
+        if self.is_source or (self.url and not self.extras):  # after a name, pip 23 would print a URL's password
+            text = f"-e {self.url}" if self.is_editable else self.url
+        else:
+            text = f"{named} @ {self.url}" if self.url else f"{named}{self.specifier}"
+        return " ".join([text, *map(shlex.quote, self.options)])
+
+    def allows(self, version: str) -> bool:
+        return self.specifier.contains(version, prereleases=True)
 
     def __str__(self) -> str:
         return str(self.path or self.url or f"{self.name}{self.specifier}")
@@ -64,14 +69,15 @@ def parse(text: str, origin: str, base: Path, is_editable: bool = False) -> Line
     is_path = is_editable or re.match(r"[.~]|.*[/\\]", given) or given.partition("[")[0].strip().endswith(_ARCHIVES)
     try:
         if is_named_url or not (is_url or is_path):
-            requirement = Requirement(text)
-            return _named(requirement, origin)._replace(is_editable=is_editable) if _applies(requirement) else None
+            line = _named(requirement := Requirement(text), origin)._replace(is_editable=is_editable)
+            return _from(base, line) if _applies(requirement) else None
         if marker.strip() and not Marker(marker).evaluate():
             return None
     except (InvalidRequirement, InvalidMarker) as error:
         cause = str(error).splitlines()[0]
         raise ValueError(f"{origin}: {text!r} is no requirement ({cause}); write it as in numpy==2.1.0") from None
-    place, _, extras = given.strip().rpartition("[") if given.strip().endswith("]") else (given.strip(), "", "")
+    bracketed = re.search(r"\[([\w.,\- ]*)\](?=$|&)", place := given.strip())  # at the end, or that of an #egg=
+    place, extras = (place.replace(bracketed[0], ""), bracketed[1]) if bracketed else (place, "")
     if not is_url:
         if not os.path.exists(path := base / os.path.expanduser(place)):
             raise ValueError(f"{origin}: there is no {path}; correct the path, or run this from the project's folder")
@@ -79,7 +85,15 @@ def parse(text: str, origin: str, base: Path, is_editable: bool = False) -> Line
     line = Line(origin, "", extras=frozenset(re.findall(r"[\w.-]+", extras)), url=place, is_editable=is_editable)
     egg = re.search(r"[#&]egg=([\w.-]+)", place)
     name = (egg[1] if egg else "") if line.is_source else line.file_name.partition("-")[0]
-    return line._replace(name=canonicalize_name(name))
+    return _from(base, line._replace(name=canonicalize_name(name)))
+
+
+def _from(base: Path, line: Line) -> Line:
+    """With a relative file URL made absolute."""
+    if not line.path or line.path.is_absolute():
+        return line
+    _, mark, fragment = line.url.partition("#")
+    return line._replace(url=(base / line.path).resolve().as_uri() + mark + fragment)
 
 
 def required_by(name: str, requires: Iterable[str], extras: Iterable[str]) -> Iterator[Line]:
@@ -91,8 +105,8 @@ def required_by(name: str, requires: Iterable[str], extras: Iterable[str]) -> It
         except InvalidRequirement:  # old pips installed such distributions
             continue
     own = [each for each in requirements if canonicalize_name(each.name) == name]
-    for _ in own:
-        wanted |= {extra for each in own if _applies(each, wanted) for extra in each.extras}
+    while more := {extra for each in own if _applies(each, wanted) for extra in each.extras} - wanted:
+        wanted |= more
     return (_named(each, name) for each in requirements if each not in own and _applies(each, wanted))
 
 

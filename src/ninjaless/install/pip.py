@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from email.parser import BytesHeaderParser
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from ninjaless.diagnose import versions
@@ -34,6 +36,11 @@ class Release(NamedTuple):
     name: str
     version: str
     requires: Sequence[str] = ()
+    url: str = ""  # if a requirement gave one, since the index may have other code under this name
+
+    @property
+    def line(self) -> Line:
+        return Line("the plan", self.name, SpecifierSet("" if self.url else f"=={self.version}"), url=self.url)
 
     def __str__(self) -> str:
         return f"{self.name}=={self.version}"
@@ -64,35 +71,44 @@ class Pip:
 
     def rehearse(
         self,
-        lines: Iterable[Line],
+        lines: Sequence[Line],
         *flags: str,
         constraints: Iterable[Line] = (),
-        pretended: Iterable[Release] = (),
+        pretended: Mapping[str, str] | None = None,
         environment: Mapping[str, str] = os.environ,
     ) -> Rehearsal:
-        """`pretended` releases count as installed."""
+        """`pretended` versions count as installed."""
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        for name, version, _ in pretended:
+        for name, version in (pretended or {}).items():
             (record := folder / "site" / f"{name.replace('-', '_')}-{version}.dist-info").mkdir(parents=True)
             (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n", "utf-8")
-        wanted = "-r", self._listed(lines, flags), "-c", self._written(line.for_pip for line in constraints)
-        done = subprocess.run(
+        wanted = "-r", (listed := self._listed(lines)), "-c", self._written(line.for_pip for line in constraints)
+        done = _run(
             [*self._pip(folder / "site"), *flags, *wanted, "--dry-run", "--no-clean", "--report", folder / "report"],
-            env={**_index_of_uv(), **environment, "TMPDIR": str(folder), "PYTHONIOENCODING": "utf-8"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
+            {**environment, "TMPDIR": str(folder)},
         )
         report = None if done.returncode else json.loads((folder / "report").read_bytes())["install"]
         trees = [*folder.glob("pip-install-*/*"), *folder.glob("pip-req-build-*")]
-        releases = report and [_release(each["metadata"]) for each in report]
-        return Rehearsal(releases, sorted(trees, key=os.path.getctime), done.stdout)
+        origins = {str(number): line.origin for number, line in enumerate(lines, 1)}
+        output = re.sub(rf"-r {re.escape(listed)} \(line (\d+)\)", lambda found: origins[found[1]], done.stdout)
+        return Rehearsal(report and list(map(_release, report)), sorted(trees, key=os.path.getctime), output)
+
+    def install_aside(self, lines: Sequence[Line]) -> Path:
+        """Into a folder for PYTHONPATH, with what they require and this environment lacks."""
+        result = self.rehearse([line._replace(options=()) for line in lines], "--no-binary=torch")
+        message = f"pip cannot fetch {', '.join(map(str, lines))}, which a setup.py imports"
+        if not result.releases:
+            raise Failure(message, result.output)
+        folder, listed = tempfile.mkdtemp(dir=self._scratch), self._listed(each.line for each in result.releases)
+        if (done := _run([*self._pip(), "--no-deps", "--target", folder, "-r", listed], os.environ)).returncode:
+            raise Failure(message, done.stdout)
+        return Path(folder)
 
     def command(self, lines: Iterable[Line], uses_torch: bool = False) -> list[str]:
         """For exactly these: what they require is in the plan too. A cached wheel may be for another torch."""
         start = [self.uv, "pip", "install", "--no-sources", "--python", sys.executable] if self.uv else self._pip()
-        return [*start, *["--no-cache-dir"] * uses_torch, "--no-deps", "-r", self._listed(lines, ["--no-deps"])]
+        beside_torch = ["--no-cache-dir", "--no-build-isolation"] if uses_torch else []
+        return [*start, *beside_torch, "--no-deps", "-r", self._listed(lines)]
 
     def _pip(self, *folders: Path) -> list[str]:
         if not self._is_recent:  # as in an environment that uv made
@@ -101,10 +117,8 @@ class Pip:
         quiet = "--disable-pip-version-check", "--no-warn-script-location"
         return [sys.executable, "-c", _START, json.dumps(list(map(str, folders))), "install", *quiet]
 
-    def _listed(self, lines: Iterable[Line], flags: Sequence[str]) -> str:
-        """Hashes are demanded of all that is resolved. A folder, which can have none, is installed on its own."""
-        options = [each for each in self._options if each != "--require-hashes" or "--no-deps" not in flags]
-        return self._written([*options, *(line.for_pip for line in lines)])
+    def _listed(self, lines: Iterable[Line]) -> str:
+        return self._written([*(line.for_pip for line in lines), *self._options])
 
     def _written(self, texts: Iterable[str]) -> str:
         with tempfile.NamedTemporaryFile(
@@ -129,8 +143,20 @@ def release_in(tree: Path) -> Release | None:
     return Release(canonicalize_name(facts["Name"]), facts["Version"])
 
 
-def _release(metadata: Mapping[str, Any]) -> Release:
-    return Release(canonicalize_name(metadata["name"]), metadata["version"], metadata.get("requires_dist", ()))
+def _release(entry: Mapping[str, Any]) -> Release:
+    """From an entry of pip's report."""
+    facts, place = entry["metadata"], entry["download_info"]
+    url = f"{vcs['vcs']}+{place['url']}@{vcs['commit_id']}" if (vcs := place.get("vcs_info")) else place["url"]
+    url += f"#subdirectory={place['subdirectory']}" if "subdirectory" in place else ""
+    name, requires = canonicalize_name(facts["name"]), facts.get("requires_dist", ())
+    return Release(name, facts["version"], requires, url if entry["is_direct"] else "")
+
+
+def _run(command: Sequence[str | Path], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+    variables = {**_index_of_uv(), **environment, "PYTHONIOENCODING": "utf-8"}
+    return subprocess.run(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
+    )
 
 
 def _index_of_uv() -> dict[str, str]:

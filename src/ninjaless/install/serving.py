@@ -10,6 +10,7 @@ import urllib.parse
 from collections.abc import Sequence
 
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from ninjaless.compat import catalog
@@ -34,6 +35,10 @@ def package_named(name: str) -> Package | None:
     return catalog.parse(name)[0] if any(each.is_named(name) for each in catalog.PACKAGES) else None
 
 
+def name_of(package: Package) -> str:
+    return canonicalize_name(package.name)
+
+
 def stands_in(package: Package) -> bool:
     return not package.is_patch or package.also_stands_in
 
@@ -43,20 +48,27 @@ def as_plain(line: Line) -> Line | None:
     if not line.url:
         return line if package_named(line.name) else None
     parts = urllib.parse.urlsplit(line.url)
-    path, _, revision = urllib.parse.unquote(parts.path).lower().partition("@")
+    path, _, ref = urllib.parse.unquote(parts.path).lower().partition("@")
     place = f"{(parts.hostname or '').removeprefix('www.')}{path.removesuffix('.git')}/"
     home = next((name for name, homes in _HOMES.items() if place.startswith(tuple(f"{at}/" for at in homes))), None)
     if not home or not catalog.parse(home)[0].is_named(line.name or home):
         return None
-    if "subdirectory=" in parts.fragment or "/pull/" in f"/{revision}{path}" or ".." in path:  # other code lives there
+    if "subdirectory=" in parts.fragment or "/pull/" in f"/{ref}{path}" or ".." in path:  # other code lives there
         return None
-    archive = re.sub(r"\.(zip|tar\.gz)$", "", line.file_name)
-    version = (revision or archive) if line.is_source else [*line.file_name.split("-"), ""][1]
+    version = revision(line) if line.is_source else [*line.file_name.split("-"), ""][1]
     try:
         specifier = SpecifierSet(f"=={Version(version)}" if "." in version else "")
     except InvalidVersion:  # a branch or a commit
         specifier = SpecifierSet()
     return Line(line.origin, line.name or home, specifier)
+
+
+def revision(line: Line) -> str:
+    """The tag, branch or commit that a URL asks for, or a source distribution's version. Empty for the newest code."""
+    ref = urllib.parse.unquote(urllib.parse.urlsplit(line.url).path).partition("@")[2]
+    archive = re.fullmatch(r"(?:[a-z][\w-]*-(?=\d+\.))?(.*)\.(?:zip|tar\.gz)", line.file_name)
+    found = ref.removeprefix("refs/tags/") or (archive[1] if archive else "")
+    return "" if found in ("main", "master", "HEAD") else found
 
 
 def deciding(lines: Sequence[Line]) -> Sequence[Line]:
@@ -76,15 +88,16 @@ def candidate(lines: Sequence[Line]) -> Served | None:
         return None
 
 
-def check_generation(lines: Sequence[Line]) -> None:
+def check_generation(lines: Sequence[Line], unversioned: Line | None) -> None:
+    """`unversioned` is a URL of some commit, which may be older than any generation that is served."""
     package, specifier = catalog.parse(lines[0].name)[0], _combined(lines)
     generations = [each for each in package.generations if any(map(specifier.contains, each.releases))]
     is_here = any(specifier.contains(each.version) for each in importlib.metadata.distributions(name=package.name))
-    if len(generations) > 1 and not package.newest_will_do and not is_here:
-        choices = catalog.listing(package, specifier.contains)
+    if (unversioned or len(generations) > 1) and not package.newest_will_do and not is_here:
+        asked = f"{unversioned}, which tells no version" if unversioned else f"{package.name}{specifier}"
         raise ValueError(
-            f"{lines[0].origin} asks for {package.name}{specifier}, whose generations read one call differently. "
-            f"Add the one that the program was written for to this command:\n{choices}"
+            f"{lines[0].origin} asks for {asked}, and its generations read one call differently. Add the one that "
+            f"the program was written for to this command:\n{catalog.listing(package, specifier.contains)}"
         )
 
 
