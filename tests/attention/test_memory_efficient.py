@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ninjaless
-from ninjaless.attention import dense_attention
+from ninjaless.attention import cached_attention, dense_attention
 from ninjaless.attention.backends import memory_efficient
 from ninjaless.runtime import internals
 from tests.attention import blocks, problems, sequences
@@ -82,6 +82,15 @@ def test_whole_sequences(align, queries, keys, device, calls):
     problem.check(gradients=False)
     without_lse_gradient(problem).check()
     assert len(set(calls)) == 2
+
+
+def test_keys_that_find_no_room_move_no_query(device, calls):
+    (q, k, v), caches = torch.randn(3, 1, 5, 1, 32, device=device).half(), torch.randn(2, 1, 9, 1, 32).to(device).half()
+    new = {"lengths": torch.tensor([6], device=device), "new_keys": k, "new_values": v}
+    out = cached_attention(q, *caches, **new)
+    expected = dense_attention(q[:, :3].float(), *caches.float(), is_causal=True)
+    torch.testing.assert_close(out[:, :3].float(), expected, rtol=0, atol=4e-3)
+    assert calls
 
 
 def test_the_forced_path_stays_in_float32(device, calls):

@@ -98,7 +98,8 @@ def _whole_mask(heads: PartHeads) -> int | None:
     queries, keys = heads.length, heads.key.shape[2]
     if band.right == UNBOUNDED or (band.aligns_last and queries == 1):
         return _NO_MASK
-    if band.right == 0 and (queries <= keys if band.aligns_last else queries >= keys):
+    uses_all = queries <= keys if band.aligns_last else queries >= keys
+    if band.right == 0 and uses_all and not heads.pattern.dropped_keys:
         return _CAUSAL_FROM_LAST if band.aligns_last else _CAUSAL_FROM_FIRST
     return None
 

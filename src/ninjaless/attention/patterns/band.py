@@ -116,7 +116,8 @@ class Band(NamedTuple):
             _slots(tensors.query_offsets, count, queries), _slots(tensors.key_offsets, count, room), strict=True
         )
         for index, (rows, slot) in enumerate(slots):
-            start, end = max(starts[index], 0) if starts else 0, max(ends[index], 0) + self.appended if ends else room
+            start = max(starts[index], 0) if starts else 0
+            end = min(max(ends[index], 0), len(slot)) + self.appended if ends else len(slot)
             used, own = slot[start:end], slice(index, index + 1)
             sample = own if tensors.query_offsets is None else slice(0, 1)
             keys: tuple[object, ...] = sample, slice(used.start, used.stop)
@@ -124,7 +125,7 @@ class Band(NamedTuple):
                 (_, pages, size), positions = buffers.key.shape[:3], torch.tensor(used, device=buffers.key.device)
                 keys = slice(None), tensors.page_table[index, positions // size].clamp(0, pages - 1), positions % size
             if rows and used:
-                sequence = CutBand(self, sample, own, rows.start, used.start)
+                sequence = CutBand(self, sample, own, rows.start, used.start, max(end - len(slot), 0))
                 yield Part(sequence, (sample, slice(rows.start, rows.stop)), keys)
 
     def scores_per_token(self, config: Config, inverse: bool) -> float:
@@ -231,11 +232,12 @@ class CutBand(NamedTuple):
     sequences: slice
     first_query: int
     first_key: int
+    dropped_keys: int = 0  # were appended and found no room; the last queries are still level with them
 
     def chunks(self, buffers: Buffers, budget: Budget) -> Iterator[Chunk]:
         (_, queries, heads, _), keys, band = buffers.query.shape, buffers.key.shape[1], self.band
         *_, slopes, seed = BandTensors(*buffers.pattern_tensors)
-        shift = keys - queries if band.aligns_last else 0
+        shift = keys + self.dropped_keys - queries if band.aligns_last else 0
 
         def numbers(start: int, end: int, axes_after: int = 0) -> Tensor:
             return torch.arange(start, end, device=budget.device).view(-1, *[1] * axes_after)

@@ -117,14 +117,16 @@ def _sequence_holding(walk: Walk, block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keys_in_use(walk: Walk, slot: Interval, sequence: tl.tensor) -> Interval:
-    low, high = slot.low, slot.high
+def _keys_in_use(walk: Walk, slot: Interval, sequence: tl.tensor) -> tuple[Interval, tl.tensor]:
+    """And where they would end, had all that were appended found room."""
+    low, high, end = slot.low, slot.high, slot.high
     if walk.pattern.key_starts.data is not None:
         low += bounded_entry(walk.pattern.key_starts, sequence, 0, slot.high - slot.low)
     if walk.pattern.key_lengths.data is not None:
         length = bounded_entry(walk.pattern.key_lengths, sequence, 0, slot.high - slot.low) + walk.pattern.appended
-        high = tl.maximum(tl.minimum(slot.low + length, high), low)
-    return Interval(low, high)
+        end = tl.maximum(slot.low + length, low)
+        high = tl.minimum(end, high)
+    return Interval(low, high), end
 
 
 @triton.jit
@@ -166,8 +168,8 @@ def locate_band(walk: Walk, program: tl.tensor) -> Block:
     sequence = tl.minimum(tl.maximum(place, 0), walk.pattern.sequences - 1)
 
     queries = _slot_of(walk, walk.pattern.query_offsets, walk.pattern.queries, place)
-    keys = _keys_in_use(walk, _slot_of(walk, walk.pattern.key_offsets, walk.pattern.keys, place), sequence)
-    diagonal = keys.high - queries.high if walk.pattern.aligns_last else keys.low - queries.low
+    keys, end = _keys_in_use(walk, _slot_of(walk, walk.pattern.key_offsets, walk.pattern.keys, place), sequence)
+    diagonal = end - queries.high if walk.pattern.aligns_last else keys.low - queries.low
     if walk.inverse:
         own, theirs, diagonal = keys, queries, -diagonal
         reach = Interval(diagonal - walk.pattern.right, diagonal + walk.pattern.left + 1)
