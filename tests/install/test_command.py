@@ -109,10 +109,12 @@ def test_a_project_gets_its_stand_ins_and_keeps_its_torch(place):
     wheel(place.index, "leaf==1.0", "torch-scatter<2.1.2", "spconv-cu124==2.3.6; extra == 'voxels'")
     wheel(place.index, "spconv-cu124==2.3.6", "pccm")  # the real one, with what only that needs
     wheel(place.index, "pccm==1.0")
+    wheel(place.index, "xformers==1.0", f"torch=={TORCH}")
+    wheel(place.index, "xformers==2.0", "torch==9.0")
     source_distribution(place.index, "torch-scatter==2.1.1", "import torch")
     url = "flash-attn @ git+https://github.com/Dao-AILab/flash-attention.git@v2.6.3"
     project(place.folder / "the app", "app==2.0", "leaf[voxels]", "natten==0.14.4", "torch==2.1.0", url)
-    arguments = "./the app", "natten==0.17.4"
+    arguments = "./the app", "natten==0.17.4", "xformers==2.0"
 
     status, plan = place.install(*arguments, "--dry-run")
     assert (status, place.installed) == (0, {}), plan
@@ -120,7 +122,8 @@ def test_a_project_gets_its_stand_ins_and_keeps_its_torch(place):
     assert f"torch stays at {TORCH}, though app asks for torch==2.1.0" in plan
     status, output = place.install(*arguments)
     ours = "flash-attn==2.6.3", "natten==0.17.4", "torch-scatter==2.1.1", "spconv-cu124==2.3.6", "cumm-cu124==0.7.11"
-    assert place.installed == dict.fromkeys(ours, "ninjaless") | {"app==2.0": "pip", "leaf==1.0": "pip"}, output
+    pips = "app==2.0", "leaf==1.0", "xformers==1.0"
+    assert place.installed == dict.fromkeys(ours, "ninjaless") | dict.fromkeys(pips, "pip"), output
     assert status == 0
 
 

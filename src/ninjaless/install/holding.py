@@ -26,11 +26,11 @@ def held(installed: Mapping[str, str]) -> dict[str, str]:
     return (dict.fromkeys(TRITONS, triton) if triton else {}) | kept
 
 
-def overwritten_by(name: str, kept: Mapping[str, str]) -> str | None:
-    """A library's wheels for CUDA 12 and 13 install into one folder."""
-    library, has_suffix = re.subn(r"-cu\d+$", "", name)
-    twins = (each for each in kept if has_suffix and each != name and re.fullmatch(rf"{library}-cu\d+", each))
-    return next(twins, None)
+def clash(line: Line, kept: Mapping[str, str]) -> str | None:
+    """A note, if it must be left out: a library's wheels for CUDA 12 and 13 install into one folder."""
+    library, has_suffix = re.subn(r"-cu\d+$", "", line.name)
+    twins = (each for each in kept if has_suffix and each != line.name and re.fullmatch(rf"{library}-cu\d+", each))
+    return next((f"{line} is left out, since it would overwrite {twin}" for twin in twins), None)
 
 
 def apply(lines: Sequence[Line], kept: Mapping[str, str]) -> tuple[list[Line], list[str]]:
@@ -47,8 +47,8 @@ def apply(lines: Sequence[Line], kept: Mapping[str, str]) -> tuple[list[Line], l
         if line.name in kept:
             if is_overruled(line):
                 notes.append(f"{line.name} stays at {kept[line.name]}, though {line.origin} asks for {line}")
-        elif twin := overwritten_by(line.name, kept):
-            notes.append(f"{line} is left out, since it would overwrite {twin}")
+        elif note := clash(line, kept):
+            notes.append(note)
         elif other_torch and _HELD.fullmatch(line.name):
             notes.append(f"{line} is left out, since it belongs to the torch that {other_torch.origin} asks for")
         elif follows_torch and line.name in COMPANIONS and (line.specifier or line.url) and not line.options:

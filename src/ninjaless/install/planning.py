@@ -52,9 +52,11 @@ class Planner:
 
         for_pip, notes = self._for_pip()
         as_given = {line.name: line for line in for_pip if line.url or line.options}
-        plan.packages, left_out = holding.apply(
-            [as_given.get(name, each.line) for name, each in releases.items()], self._held
-        )
+        for name, release in releases.items():
+            if note := holding.clash(release.line, self._held):
+                notes.append(note)
+            else:
+                plan.packages.append(as_given.get(name, release.line))
         plan.sources = self._asked.sources
         plan.with_c += [str(each.line) for each in plan.sources if each.has_c and not each.uses_torch]
         coming = {name: each.version for name, each in (releases | self._asked.built).items()}
@@ -63,7 +65,7 @@ class Planner:
         coming |= {serving.name_of(package): version for package, version in plan.provided if not package.is_patch}
         forks = self._asked.forks.items()
         plan.notes += [f"{line} is not {name}'s own address, so ninjaless does not serve it" for name, line in forks]
-        plan.notes += [*notes, *left_out, *dependencies.broken_by(coming, self._installed)]
+        plan.notes += [*notes, *dependencies.broken_by(coming, self._installed)]
         return plan
 
     def _resolve(self) -> tuple[dict[str, Release], list[Line]]:
