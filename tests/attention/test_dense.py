@@ -99,6 +99,22 @@ def test_appending_to_a_cache(device, dtype, seeds):
         check_cache(cache_call(seed, dtype, device, dims=(8, 24) if device == "cpu" else (24, 64, 128)))
 
 
+@pytest.mark.parametrize(("new", "window"), [(5, (None, None)), (5, (9, None)), (40, (None, None))])
+def test_keys_that_find_no_room_move_no_query(where, new, window):
+    q, k, v = randn(3, 2, new, 1, 64, device=where)
+    caches, lengths = randn(2, 2, 64 + new, 1, 64, device=where), torch.tensor([62, 7], device=where)
+    options = {"new_keys": k, "new_values": v, "window": window, "alibi_slopes": torch.full((1,), 0.1, device=where)}
+    short = cached_attention(q, *caches[:, :, :64].clone(), lengths, **options)
+    roomy = cached_attention(q, *caches, lengths, **options)
+    assert_close((short[0, :2], short[1]), (roomy[0, :2], roomy[1]), rtol=0, atol=2e-3)
+    assert short.isfinite().all()
+
+
+def test_pairs_may_be_arrays():
+    q = torch.randn(1, 9, 1, 8)
+    assert torch.equal(dense_attention(q, q, q, window=torch.tensor([1, 2])), dense_attention(q, q, q, window=(1, 2)))
+
+
 def test_an_empty_row_has_zeros_and_no_gradient(where):
     q, k, v = (randn(1, n, 1, 64, device=where).requires_grad_() for n in (70, 3, 3))
     out, lse = dense_attention(q, k, v, is_causal=True, return_lse=True)

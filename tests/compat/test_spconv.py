@@ -170,6 +170,8 @@ def test_no_rows_give_no_rows(spconv, x, unet, device):
         y = layer.to(device)(empty)
         assert y.features.shape == y.indices.shape == (0, 4)
         assert not y.dense().any()
+    wider = spconv.SparseSequential(torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6), spconv.SubMConv3d(6, 2, 3))
+    assert wider.to(device)(empty).features.shape == (0, 2)
 
 
 def test_repeated_and_stray_indices(spconv, device):

@@ -230,6 +230,7 @@ def test_dequantizing_a_layer_that_accelerate_has_dispatched():
     expected = layer(x := torch.randn(2, 32))
     quant.dequantize(layer)
     torch.testing.assert_close(layer(x), expected)
+    assert [name for name, _ in layer.named_parameters()] == ["weight", "bias"]
 
 
 def test_gpt2s_layers_are_said_to_stay_float():

@@ -2,6 +2,7 @@ import gc
 import weakref
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -58,6 +59,12 @@ def test_a_list_that_changes_is_read_again():
     assert torch.equal(neighborhood_attention(q, q, q, kernel), neighborhood_attention(q, q, q, 5))
     with pytest.raises(ValueError, match=r"kernel_size is 5\.0"):
         neighborhood_attention(q, q, q, 5.0)
+
+
+def test_numpys_numbers_with_the_same_bytes_differ():
+    q, half = torch.randn(1, 9, 1, 4), np.float32(0.5)
+    neighborhood_attention(q, q, q, 3, scale=half.view(np.int32))
+    assert torch.equal(neighborhood_attention(q, q, q, 3, scale=half), neighborhood_attention(q, q, q, 3, scale=0.5))
 
 
 def test_what_is_prepared_keeps_no_tensor_alive(device):

@@ -88,6 +88,8 @@ def test_collate():
     assert (batch["scan"].coordinates[:, :2].tolist(), batch["label"].tolist()) == ([[0, 3], [0, 4], [1, 5]], [1, 2])
     with pytest.raises(ValueError, match="every batch index be 0"):
         sparse.collate([batch["scan"]])
+    narrow = sparse.SparseTensor(torch.ones(1, 1), torch.zeros(1, 4, dtype=torch.uint8))
+    assert sparse.collate([narrow] * 300).coordinates[:, 0].tolist() == list(range(300))
 
 
 @pytest.mark.parametrize("kernel_size", [2, 3])

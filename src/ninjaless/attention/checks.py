@@ -22,7 +22,9 @@ def plain(name: str, value: Any) -> Any:
         return tuple([plain(name, each) for each in value])
     if isinstance(value, Tensor) and torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise ValueError(f"{name} is {value!r}, which torch.jit.trace would freeze; give an int, or use torch.compile")
-    return value.tolist() if isinstance(value, (Tensor, np.ndarray, np.generic)) else value
+    if not isinstance(value, (Tensor, np.ndarray, np.generic)):
+        return value
+    return plain(name, value.tolist()) if value.ndim else value.tolist()
 
 
 def counts(name: str, value: object, rank: int) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ def quantize(
 ) -> None:
     """Quantize every `Linear` and `Conv2d` in place, on whichever device it is. Quantized layers are left as they are.
 
-    weights: "int2", "int4", "int8", "float8_e4m3fn" (or "float8") or "float8_e5m2".
+    weights: "int2", "int4", "int8", "float8_e4m3fn" (or "float8"), "float8_e4m3fnuz" or "float8_e5m2".
     activations: "float8" lets linear layers round inputs of more than 128 rows, each row to its own scale.
     include, exclude: glob patterns for the layers' dotted names. `exclude` wins. One that matches no layer warns.
     group_size: how many inputs share a scale. A layer whose inputs it does not divide warns, and keeps the default.
@@ -106,7 +106,10 @@ def _calibrated(
 
 
 def dequantize(model: Module) -> None:
-    """Turn every quantized layer back into a float one, in place, with the weights that its codes stand for."""
+    """Turn every quantized layer back into a float one, in place, with the weights that its codes stand for.
+
+    The new weights require gradients, like those of any new layer.
+    """
     check_model(model)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLayer)}
     if offloaded := [name for name, layer in layers.items() if layer.codes.is_meta and hasattr(layer, "_hf_hook")]:
@@ -122,6 +125,8 @@ def dequantize(model: Module) -> None:
             if hasattr(layer, name):
                 delattr(layer, name)
         layer.weight = Parameter(weight)  # type: ignore[misc]
+        if "bias" in layer._parameters:  # an optimizer's state goes by the parameters' order
+            layer._parameters["bias"] = layer._parameters.pop("bias")
 
 
 def untie_head(model: Any, config: Any) -> None:

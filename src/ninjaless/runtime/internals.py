@@ -1,4 +1,4 @@
-"""Every private name of torch and Triton that ninjaless uses, and what it does where one is gone or has changed.
+"""Every private name of torch and Triton that the ops use, and what it does where one is gone or has changed.
 
 Most are tried once, at import. Without one, the public route is taken, such as PyTorch's dispatcher or stock
 `triton.compile`. That is slower, never wrong.

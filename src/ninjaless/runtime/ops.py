@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import marshal
@@ -12,6 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
 from packaging.version import Version
 from torch import Tensor
@@ -254,10 +256,29 @@ def _key(layouts: list[Hashable] | None, options: Any, check: Callable[..., obje
     """What tells one kind of call from another, or None if this one must not be remembered."""
     if layouts is None or paths.dry_run.get():
         return None
+    if not check:
+        return check, paths.override, options, *layouts
     try:  # unlike a hash, marshal takes a user's lists and tells 1 from True
-        return check, paths.override, marshal.dumps(options, 2) if check else options, *layouts
+        values = marshal.dumps(options, 2)
     except ValueError:  # it refuses what it cannot look into, such as a tensor
         return None
+    return check, paths.override, values, _has_arrays(values) and _array_kinds(options), *layouts
+
+
+@functools.lru_cache(maxsize=_MOST_PREPARED)
+def _has_arrays(values: bytes) -> bool:
+    """Of NumPy's numbers and arrays, marshal keeps only the bytes."""
+
+    def has_bytes(value: object) -> bool:
+        return any(map(has_bytes, value)) if isinstance(value, (tuple, list)) else isinstance(value, bytes)
+
+    return has_bytes(marshal.loads(values))
+
+
+def _array_kinds(value: object) -> Hashable:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_array_kinds, value))
+    return (value.dtype, value.shape) if isinstance(value, (np.ndarray, np.generic)) else None
 
 
 def _remember(memory: dict[Hashable, Any], key: Hashable, value: object) -> None:

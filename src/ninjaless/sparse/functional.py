@@ -233,8 +233,7 @@ def _collated(samples: Sequence[SparseTensor], **_: Any) -> SparseTensor:
     grids = {(each.shape, each.stride, each.level.centre) for each in samples}
     if len(grids) > 1 or any(each.coordinates[:, 0].any() for each in samples):
         raise ValueError(f"samples have the grids {grids}; they must agree, and every batch index be 0")
-    cells = [
-        torch.nn.functional.pad(each.coordinates[:, 1:], (1, 0), value=place) for place, each in enumerate(samples)
-    ]
+    wide = (each.coordinates.to(torch.promote_types(each.coordinates.dtype, torch.int32)) for each in samples)
+    cells = [torch.nn.functional.pad(each[:, 1:], (1, 0), value=place) for place, each in enumerate(wide)]
     level = Level(Sites(torch.cat(cells)), *grids.pop())
     return SparseTensor.on(level, torch.cat([each.features for each in samples]))

@@ -74,7 +74,7 @@ class SparseSequential(SparseModule):
         for module in self:
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
-            elif input.indices.shape[0]:
+            else:
                 input = input.replace_feature(module(input.features))
         return input
 
