@@ -16,17 +16,16 @@ DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- (machine|summary|table|described table)(?:: (.*?))? -->\n).*?(<!-- end -->)", re.S)
 OWN_PATHS = ("portable kernel", "PyTorch path", "no autograd thread")  # given as times, since they are no rivals
 
-# What the chart shows: a job, its case, a peer, and what users call that peer.
+# What the chart shows: a job, its case, a peer that does the same job, and what users call that peer.
 HEADLINES = [
-    ("HunyuanVideo attention layer", "sta-hunyuan", "fastvideo-kernel", "fastvideo-kernel"),
-    ("The same in 8 bits", "8bit-sta-hunyuan", "fastvideo-kernel", "fastvideo-kernel"),
-    ("3-D sliding window attention", "na3d-sliding", "dense SDPA", "dense attention"),
-    ("Image attention, with backward", "na2d-hdit-train", "FlexAttention", "FlexAttention"),
+    ("HunyuanVideo's sliding tile attention", "sta-hunyuan", "fastvideo-kernel", "fastvideo-kernel"),
+    ("Wan's sparse attention, training", "vsa-720p-train", "fastvideo-kernel", "fastvideo-kernel"),
+    ("Dense attention, 32,768 tokens", "dense-long", "cuDNN", "cuDNN"),
+    ("The same in 8 bits", "8bit-dense-long", "sageattention", "SageAttention 1"),
     ("int4 layer, one row", "int4-8192x8192-m1", "tinygemm", "quanto's kernel"),
-    ("Llama 3 8B in int4, in a CUDA graph", "llama-graph", "dense", "bfloat16"),
-    ("float8 layer, 4096 rows", "w8a8-8192x8192-m4096", "dense", "bfloat16"),
+    ("Llama 3 8B in int4, in a CUDA graph", "llama-graph", "tinygemm", "quanto's kernel"),
+    ("FLUX block in int8", "flux-int8", "optimum-quanto, int8", "optimum-quanto"),
     ("MinkUNet inference", "minkunet", "spconv-triton", "spconv-triton"),
-    ("MinkUNet training step", "minkunet-train", "spconv-triton", "spconv-triton"),
 ]
 
 
