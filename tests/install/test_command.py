@@ -1,7 +1,8 @@
-"""`ninjaless install` with the real pip and uv, in an environment of its own, from a folder of made-up packages."""
+"""`ninjaless install` with the real pip, in an environment of its own, from a folder of made-up packages."""
 
 import hashlib
 import importlib.metadata
+import importlib.util
 import io
 import shutil
 import subprocess
@@ -97,7 +98,7 @@ class Place:
     @property
     def installed(self):
         found = importlib.metadata.distributions(path=[str(self.site)])
-        return {f"{each.name}=={each.version}": each.read_text("INSTALLER").strip() for each in found}
+        return {f"{each.name}=={each.version}": (each.read_text("INSTALLER") or "").strip() for each in found}
 
 
 @pytest.fixture
@@ -159,14 +160,31 @@ def test_hashes_are_checked_and_a_fork_is_not_served(place):
 
 def test_an_address_further_down_and_the_extras_of_a_folder_are_kept(place):
     fork, pinned = (wheel(place.folder, f"{name}==1.0", code="fork") for name in ("leaf", "twig"))
+    sage = wheel(place.folder, "sageattention==2.2.0", code="fork")
     for name in ("leaf", "twig", "extra"):
         wheel(place.index, f"{name}==1.0", code="index")
-    wheel(place.index, "branch==1.0", f"leaf @ {fork.as_uri()}", "twig", "app[more]")
+    wheel(
+        place.index, "branch==1.0", f"leaf @ {fork.as_uri()}", "twig", "app[more]", f"sageattention @ {sage.as_uri()}"
+    )
     project(place.folder / "app", "app==2.0", "extra; extra == 'more'")
-    (place.folder / "pins.txt").write_text(f"twig @ {pinned.as_uri()}")
-    status, output = place.install("./app", "branch", "-c", "pins.txt")
-    codes = [(place.site / f"{name}.py").read_text() for name in ("leaf", "twig", "extra")]
-    assert (status, codes) == (0, ["fork", "fork", "index"]), output
+    (place.folder / "pins.txt").write_text(f"twig @ {pinned.as_uri()}\nunused @ git+file://localhost/nowhere")
+    status, output = place.install("./app", "branch", "twig", "-c", "pins.txt")
+    assert status == 0, output
+    codes = [(place.site / f"{name}.py").read_text() for name in ("leaf", "twig", "sageattention", "extra")]
+    assert codes == ["fork", "fork", "fork", "index"], output
+
+
+def test_what_torch_requires_stays_and_pip_installs_the_very_release_it_chose(place):
+    wheel(place.index, "sympy==1.0")
+    wheel(place.index, "opt-einsum==9.0")
+    wheel(place.index, "leaf==1.0", "spconv-cu120==2.3.6")
+    for release in ("leaf==2.0", "leaf==1.0+cu128"):
+        wheel(place.index, release, "sympy==1.0")
+    status, output = place.install(listed="torch[opt-einsum]\nsympy==1.0\nleaf --config-settings=a=b")
+    expected = {"leaf==1.0", "spconv-cu120==2.3.6", "cumm-cu120==0.7.11"}
+    extra = set() if importlib.util.find_spec("opt_einsum") else {"opt-einsum==9.0"}
+    assert (status, set(place.installed)) == (0, expected | extra), output
+    assert "sympy==1.0 is left out, since the installed torch requires sympy>=" in output
 
 
 def test_a_stand_in_makes_way_for_a_fork_and_comes_back_if_that_fails(place):
@@ -210,11 +228,12 @@ def test_a_folder_may_stand_beside_hashes(place):
 
 
 def test_a_build_that_only_imports_torch_gets_its_tools_and_no_toolchain(place):
-    wheel(place.index, "tool==1.0", code="pass")
+    wheel(place.index, "tool==2.0", code="NEW = 1")
+    zipfile.ZipFile(wheel(place.folder, "tool==1.0", code="OLD = 1")).extractall(place.site)
     wheel(place.index, "torch==9.0")
     project(app := place.folder / "app", "app==2.0")
-    (app / "pyproject.toml").write_text(PYPROJECT.replace("[]", '["torch", "tool"]'))
-    (app / "backend.py").write_text(f"import tool\n{BACKEND}")
+    (app / "pyproject.toml").write_text(PYPROJECT.replace("[]", '["torch==9.0", "tool>=2"]'))
+    (app / "backend.py").write_text(f"from tool import NEW\n{BACKEND}")
     status, output = place.install("./app")
     assert (status, set(place.installed), "toolchains" in output) == (0, {"app==2.0", "tool==1.0"}, False), output
 
@@ -236,11 +255,12 @@ def test_only_an_extension_brings_the_toolchain(place):
 
 
 @pytest.mark.installs
-def test_uv_installs_where_there_is_no_pip(tmp_path):
+def test_an_environment_may_have_uv_and_no_pip(tmp_path):
     place, uv = Place(tmp_path, hidden=["pip"]), shutil.which("uv", path=sysconfig.get_path("scripts"))
     wheel(place.index, "leaf==1.0", "flash-attn")
     project(place.folder / "app", "app==2.0", "leaf")
     status, output = place.install("./app", PATH=Path(uv).parent)
-    assert (status, place.installed) == (0, {"flash-attn==2.8.3": "ninjaless", "app==2.0": "uv", "leaf==1.0": "uv"}), (
-        output
-    )
+    assert (status, place.installed) == (
+        0,
+        {"flash-attn==2.8.3": "ninjaless", "app==2.0": "pip", "leaf==1.0": "pip"},
+    ), output

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -38,12 +38,18 @@ def fetch(toolchain: Toolchain) -> None:
     toolchain.fetch()
 
 
-def run(command: list[str], toolchain: Toolchain, repairs: bool = True, already_said: Iterable[str] = ()) -> int:
+def run(
+    command: list[str],
+    toolchain: Toolchain,
+    repairs: bool = True,
+    already_said: Iterable[str] = (),
+    adjust: Callable[[dict[str, str]], dict[str, str]] = dict,
+) -> int:
     from ninjaless.repairs import installing
 
     log, said = _new_log(), set(already_said)
     with _relaying(log.with_suffix(".repairs"), said) as journal:
-        environment = installing.variables(toolchain, repairs, journal)
+        environment = adjust(installing.variables(toolchain, repairs, journal))
         status = _explained(command, environment, log, "had_toolchain", *["had_repairs"] * repairs)
     if made := sorted(line for line in said if line.startswith("repair:")):
         with log.open("a", encoding="utf-8") as stream:

@@ -36,7 +36,7 @@ def install(
         bool, typer.Option("--change-torch", help="Let pins replace the installed torch, Triton and NVIDIA wheels.")
     ] = False,
 ) -> None:
-    """Install a project's requirements: provide those that ninjaless serves, and have pip or uv install the rest."""
+    """Install a project's requirements: provide those that ninjaless serves, and have pip install the rest."""
     from ninjaless.diagnose import explanation, machine, redaction, report
     from ninjaless.install import pip, planning, sources
     from ninjaless.install.files import Request
@@ -65,11 +65,13 @@ def install(
         except pip.Failure as error:
             _tell("\n".join(error.output.splitlines()[-_LINES_OF_A_FAILURE:]))
             found = explanation.explain_text(error.output, redaction.without_secrets)
-            errors.print(report.as_text(found) if any(each.confidence != "low" for each in found.findings) else "")
+            is_conflict = "ResolutionImpossible" in error.output  # which pip has just explained
+            if not is_conflict and any(each.confidence != "low" for each in found.findings):
+                errors.print(report.as_text(found))
             fail(redaction.without_secrets(f"{error}. Nothing was changed."), status=1)
         except (ValueError, OSError, machine.ProbeError) as error:
             fail(redaction.without_secrets(str(error)), status=2 if isinstance(error, ValueError) else 1)
-        _tell("\n".join(_described(plan, "uv" if installer.uv else "pip", toolchain or compiler)))
+        _tell("\n".join(_described(plan, toolchain or compiler)))
         if not dry_run:
             _carry_out(plan, installer, toolchain, compiler)
 
@@ -85,14 +87,14 @@ def _lacks_a_compiler() -> bool:
     return sys.platform == "linux" and not (os.environ.get("CC") or shutil.which("gcc"))
 
 
-def _described(plan: Plan, installer: str, toolchain: Toolchain | None) -> Iterator[str]:
+def _described(plan: Plan, toolchain: Toolchain | None) -> Iterator[str]:
     unread = " (what it requires is not known until the toolchain is here)"
     provided = [(served.package.is_patch, f"{served}, for {origin}") for served, origin in plan.provided.items()]
     sections = {
         "ninjaless stands in for": [text for is_patch, text in provided if not is_patch],
         "These stand-ins make way for a real package": list(map(str, plan.withdrawn)),
         "ninjaless patches": [text for is_patch, text in provided if is_patch],
-        f"{installer} installs": [
+        "pip installs": [
             *map(str, plan.packages),
             *(str(each) for each in plan.sources if not each.needs_toolchain),
         ],
@@ -116,8 +118,8 @@ def _carry_out(plan: Plan, installer: Pip, toolchain: Toolchain | None, compiler
     environment = os.environ | ({name: compiler.settings[name] for name in ("CC", "CXX")} if compiler else {})
     stand_ins = [each for each in plan.provided if not each.package.is_patch]
 
-    def run(command: list[str], toolchain: Toolchain | None = None) -> None:
-        if status := building.run(command, toolchain) if toolchain else building.run_plainly(command, environment):
+    def check(status: int) -> None:
+        if status:
             raise typer.Exit(status)
 
     with _undone_on_failure([*stand_ins, *plan.withdrawn]):
@@ -128,9 +130,13 @@ def _carry_out(plan: Plan, installer: Pip, toolchain: Toolchain | None, compiler
                 installation.undo(package._replace(needs=""))
             installation.provide(stand_ins)
         if plan.packages:
-            run(installer.command(plan.packages))
+            check(building.run_plainly(installer.command(plan.packages), environment))
         for source in plan.sources:
-            run(installer.command([source.line], source.uses_torch), toolchain if source.needs_toolchain else None)
+            command = installer.command([source.line], source.uses_torch)
+            if toolchain and source.needs_toolchain:
+                check(building.run(command, toolchain, adjust=source.with_tools))
+            else:
+                check(building.run_plainly(command, source.with_tools(environment)))
         with signals.deferred():
             installation.provide([each for each in plan.provided if each.package.is_patch])
     say("Installed.")

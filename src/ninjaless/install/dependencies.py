@@ -21,10 +21,20 @@ def below(lines: Iterable[Line], coming: Mapping[str, Release], skipped: Contain
             yield from more
 
 
+def of_installed(name: str, extras: Iterable[str] = ()) -> list[Line]:
+    return [line._replace(origin=f"the installed {name}") for line in required_by(name, _requires(name), extras)]
+
+
+def of_extras(line: Line) -> list[Line]:
+    """What its extras add to the requirements of the release that is installed."""
+    always = of_installed(line.name)
+    return [each for each in of_installed(line.name, line.extras) if each not in always]
+
+
 def broken_by(versions: Mapping[str, str], installed: Mapping[str, str]) -> Iterator[str]:
     """A note for each installed package whose requirement these new versions would no longer meet."""
     for name in sorted(installed.keys() - versions.keys()):
-        for line in required_by(name, _requires(name), ()):
+        for line in of_installed(name):
             if line.name in versions and not line.allows(versions[line.name]):
                 yield f"the installed {name} requires {line}, and will get {versions[line.name]}"
 

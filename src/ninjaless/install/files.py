@@ -155,8 +155,10 @@ def _options(text: str, where: str) -> Iterator[tuple[str, str]]:
         raise ValueError(f"{where}: {text!r} cannot be split into words ({error}); mend its quotes") from None
     for word in words:
         name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
-        name = _SHORT.get(name, name)
-        if name not in (*_FLAGS, *_SETTINGS, *_OF_A_LINE, *_SHORT.values()):
+        known = *_FLAGS, *_SETTINGS, *_OF_A_LINE, *_SHORT.values()
+        longer = [each for each in known if each.startswith(name)]  # pip takes any beginning that is unambiguous
+        name = _SHORT.get(name, longer[0] if len(longer) == 1 else name)
+        if name not in known:
             raise ValueError(f"{where}: {word!r} is no option of a requirement file; remove it")
         if name not in _FLAGS and not (value := value or next(words, "")):
             raise ValueError(f"{where}: {word} has no value; give it one, or remove it")

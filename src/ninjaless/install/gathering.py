@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container, Iterable
 from pathlib import Path
 
@@ -20,9 +21,11 @@ class Gathered:
         self.sources: list[Source] = []  # each after those that it requires
         self.forks: dict[str, Line] = {}  # of served packages
         self.revisions: dict[str, Line] = {}  # served URLs whose branch or commit does not tell the release
+        self._urls_below: set[Line] = set()
         self._read: dict[str, Source] = {}
         self._extras: set[tuple[str, str]] = set()  # of source projects, whose requirements have been taken
         self.constraints = [self._served_by_name(line) or line for line in request.constraints]
+        self.forks |= {line.name: line for line in self.constraints if line.url and serving.package_named(line.name)}
         for line in sorted(request.lines, key=lambda line: not line.is_editable):
             self.take(line)
 
@@ -42,13 +45,32 @@ class Gathered:
         if line.url and not serving.as_plain(line) and serving.package_named(line.name):
             self.forks[line.name] = line
 
-    def take_extras(self, lines: Iterable[Line]) -> bool:
-        """Those that these lines ask of source projects. Returns whether any requirement is new."""
+    def take_from_below(self, below: list[Line]) -> bool:
+        """What pip cannot see past a pretence: a source project's extras, and a served package's URL. Is any new?"""
         built, count = self.built, len(self.lines) + len(self.sources)
-        for line in list(lines):
+        for line in [*self.lines, *below]:
             if line.name in built:
                 self._take_requirements(built[line.name], line.extras)
+        for line in below:
+            if line.url and serving.package_named(line.name) and line not in self._urls_below:
+                self._urls_below.add(line)
+                self.take(line)
         return len(self.lines) + len(self.sources) > count
+
+    def options_of(self, name: str) -> tuple[str, ...]:
+        return next((line.options for line in self.lines if line.name == name and line.options), ())
+
+    def by_package(self, lines: Iterable[Line]) -> dict[str, list[Line]]:
+        """Those that name a package which ninjaless may serve, with the constraints on it, by its module."""
+        grouped, built = defaultdict(list), self.built
+        for line in lines:
+            package = serving.package_named(line.name)
+            if package and line.name not in self.forks and not (line.name in built and serving.stands_in(package)):
+                grouped[package.module].append(line)
+        for line in self.constraints:
+            if (package := serving.package_named(line.name)) and package.module in grouped:
+                grouped[package.module].append(line)
+        return grouped
 
     def check_sources(self, lines: Iterable[Line]) -> None:
         for source in self.sources:
@@ -97,5 +119,4 @@ class Gathered:
                     f"{source.release.name} is asked for twice: {other.line.origin} names {other.line}, and "
                     f"{source.line.origin} names {source.line}; drop one"
                 )
-        self.lines += source.tools
         self.sources.append(source)

@@ -54,11 +54,16 @@ class Line(NamedTuple):
             text = f"{named} @ {self.url}" if self.url else f"{named}{self.specifier}"
         return " ".join([text, *map(shlex.quote, self.options)])
 
+    @property
+    def as_constraint(self) -> str:
+        """pip takes none without a name, or with extras."""
+        return f"{self.name} @ {self.url}" if self.url and self.name else self._replace(extras=frozenset()).for_pip
+
     def allows(self, version: str) -> bool:
         return self.specifier.contains(version, prereleases=True)
 
     def __str__(self) -> str:
-        return str(self.path or self.url or f"{self.name}{self.specifier}")
+        return str(self.path or self.url or f"{self.name}{self.specifier}".replace("===", "=="))
 
 
 def parse(text: str, origin: str, base: Path, is_editable: bool = False) -> Line | None:

@@ -88,6 +88,14 @@ def candidate(lines: Sequence[Line]) -> Served | None:
         return None
 
 
+def stand_in_for(lines: Sequence[Line]) -> Served | None:
+    """None if the real package is here and will do, or if no release that is served will."""
+    if not stands_in(package := catalog.parse(lines[0].name)[0]) or any(line.url for line in lines):
+        return None
+    real = catalog.real_version(package)
+    return None if real and all(line.allows(real) for line in deciding(lines)) else candidate(lines)
+
+
 def check_generation(lines: Sequence[Line], unversioned: Line | None) -> None:
     """`unversioned` is a URL of some commit, which may be older than any generation that is served."""
     package, specifier = catalog.parse(lines[0].name)[0], _combined(lines)

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,16 +14,24 @@ from packaging.utils import canonicalize_name
 
 from ninjaless.diagnose import machine
 from ninjaless.diagnose.toolchain import Toolchain
-from ninjaless.install import trees
+from ninjaless.install import holding, serving, trees
 from ninjaless.install.lines import Line
-from ninjaless.install.pip import Failure, Pip, Rehearsal, Release, release_in
+from ninjaless.install.pip import (
+    ALONE,
+    NO_ISOLATION,
+    NO_SECOND_TORCH,
+    Failure,
+    Pip,
+    Rehearsal,
+    Release,
+    installed,
+    release_in,
+)
 from ninjaless.repairs import installing
 from ninjaless.runtime import cache
 
-_REFUSED = re.compile(r"DO NOT MATCH THE HASHES|git checkout .* did not run successfully")
 _MISSING = re.compile(r"(?:No module named|Cannot import) '(\w+)|invalid command 'bdist_(wheel)'")
-_ALONE = "--no-deps", "--ignore-installed"
-_NO_ISOLATION = "--no-build-isolation"
+_WANTS_TORCH = re.compile(r"No module named 'torch'|No matching distribution found for torch\b")
 
 
 class Source(NamedTuple):
@@ -31,12 +39,17 @@ class Source(NamedTuple):
     release: Release | None
     uses_torch: bool  # so it is built in this environment, and not in an isolated one
     has_c: bool
-    tools: Sequence[Line] = ()  # what that build imports, and this environment lacks
+    tools: Path | None = None  # a folder with what that build requires, and this environment lacks
     is_read: bool = True  # a dry run may be unable to tell what it requires, and even its name
 
     @property
     def needs_toolchain(self) -> bool:
         return self.uses_torch and self.has_c
+
+    def with_tools(self, environment: Mapping[str, str]) -> dict[str, str]:
+        folders = {"PYTHONPATH": self.tools, "PATH": self.tools / "bin"} if self.tools else {}
+        lists = {name: filter(None, [str(folder), environment.get(name)]) for name, folder in folders.items()}
+        return {**environment, **{name: os.pathsep.join(each) for name, each in lists.items()}}
 
     def __str__(self) -> str:
         return f"{self.release}, from {self.line}" if self.release and self.line.url else str(self.line)
@@ -61,15 +74,17 @@ class Reader:
         tree = tree or self._tree_of(line)
         here, source = Line(line.origin, "", url=tree.as_uri()), Source(line, None, *trees.traits(tree))
         if not source.uses_torch:
-            result = self._pip.rehearse([here], *_ALONE)
-            if not result.releases and "No module named 'torch'" in result.output:  # in a helper of its setup.py
+            result = self._pip.rehearse([here], *ALONE, NO_SECOND_TORCH)
+            if not result.releases and _WANTS_TORCH.search(result.output):  # in a helper of its setup.py
                 source = source._replace(uses_torch=True, has_c=True)
         if source.uses_torch:
-            # Most only want the toolchain's variables at this point, so it need not be there yet.
-            while not (result := self._beside_torch(here, source)).releases:
-                if not (tool := _missing_tool(result.output, tree, line, requested)) or tool in source.tools:
+            tools = _lacking(trees.build_requirements(tree, str(line)))
+            while True:
+                source = source._replace(tools=self._pip.install_aside(tools) if tools else None)
+                result = self._beside_torch(here, source)
+                if result.releases or not (tool := _missing_tool(result.output, requested)) or tool in tools:
                     break
-                source = source._replace(tools=(*source.tools, tool))
+                tools.append(tool)
             if not result.releases and source.needs_toolchain:
                 if not self._fetch(self.toolchain, line):
                     return source._replace(release=release_in(tree), is_read=False)
@@ -80,29 +95,27 @@ class Reader:
         return source._replace(release=result.releases[0])
 
     def _beside_torch(self, here: Line, source: Source) -> Rehearsal:
-        environment = installing.variables(self.toolchain, True, self._journal) if source.has_c else dict(os.environ)
-        if source.tools:
-            folders = environment.get("PYTHONPATH"), str(self._pip.install_aside(source.tools))
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-        return self._pip.rehearse([here], *_ALONE, _NO_ISOLATION, environment=environment)
+        """Most only want the toolchain's variables at this point, so it need not be there yet."""
+        environment = installing.variables(self.toolchain, True, self._journal) if source.has_c else os.environ
+        return self._pip.rehearse([here], *ALONE, NO_ISOLATION, environment=source.with_tools(environment))
 
     def _tree_of(self, line: Line) -> Path:
-        """pip fetches it. An isolated build might download another torch, so it is asked for none, and may fail."""
-        if line.path and line.path.is_dir():
-            root = line.path
-        else:
-            result = self._pip.rehearse([line._replace(is_editable=False)], *_ALONE, _NO_ISOLATION, "--no-cache-dir")
-            fetched = [each for each in result.unpacked if any(each.iterdir())]
-            if not fetched or _REFUSED.search(result.output):
-                raise Failure(f"{line.origin}: pip cannot fetch {line}", result.output)
-            root = fetched[-1]
+        root = line.path if line.path and line.path.is_dir() else self._pip.unpack(line)
         return root / urllib.parse.parse_qs(urllib.parse.urlsplit(line.url).fragment).get("subdirectory", [""])[0]
 
 
-def _missing_tool(output: str, tree: Path, line: Line, requested: Sequence[Line]) -> Line | None:
-    """Only one that the user or the project names: on an index, a module's name may be a stranger's package."""
+def _lacking(tools: Sequence[Line]) -> list[Line]:
+    """A build gets this environment's torch and what goes with it, whatever it pins."""
+    here = installed()
+    ours = {*holding.held(here), *holding.COMPANIONS}
+    unmet = (each for each in tools if each.name not in here or not each.allows(here[each.name]))
+    return [each for each in unmet if each.name not in ours and not serving.package_named(each.name)]
+
+
+def _missing_tool(output: str, requested: Sequence[Line]) -> Line | None:
+    """Only one that the user names: on an index, a module's name may be a stranger's package."""
     if not (found := _MISSING.search(output)):
         return None
     name = canonicalize_name(found[1] or found[2])
-    known = [*requested, *trees.build_requirements(tree, str(line)), Line("", "setuptools"), Line("", "wheel")]
+    known = [*requested, Line("", "setuptools"), Line("", "wheel")]
     return next((each for each in known if each.name == name and not each.is_source), None)

@@ -23,7 +23,7 @@ class Traits(NamedTuple):
 
 def traits(tree: Path) -> Traits:
     setup, tools = _setup_code(tree), {each.name for each in build_requirements(tree, "")}
-    imports_torch = re.search(r"(?m)^\s*(from|import( [\w. ]+,)*) torch\b", setup)
+    imports_torch = re.search(r"(?m)^\s*(from|import( [\w. ]+,)*) torch\b|setup_requires=\[[^]]*'torch\b", setup)
     has_c = re.search(r"ext_modules|cpp_extension", setup) or tools & _NATIVE_BACKENDS
     return Traits(bool(imports_torch) or "torch" in tools, bool(has_c))
 
