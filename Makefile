@@ -30,7 +30,7 @@ test-fit: $(VENV)/installed-dev
 	NINJALESS_TEST_EVERY_ARCH=1 $(PYTEST) $(POOL) -m "not gpu" tests/*/test_cross_compile.py tests/sparse/test_kernels.py
 	$(PYTEST) $(POOL) -m fit
 
-WINDOWS_TESTS ?= tests/test_windows.py tests/test_cli.py tests/compat tests/diagnose tests/repairs tests/jit tests/runtime \
+WINDOWS_TESTS ?= tests/test_windows.py tests/test_cli.py tests/compat tests/diagnose tests/install tests/repairs tests/jit tests/runtime \
 	tests/quant/test_checkpoints.py tests/quant/test_folders.py tests/release/test_stored_files.py \
 	tests/safety/test_faults.py tests/sparse/test_kernels.py tests/*/test_cross_compile.py
 

@@ -6,6 +6,7 @@ import ctypes
 import importlib.metadata
 import math
 import struct
+import tempfile
 import types
 
 import pytest
@@ -19,6 +20,7 @@ from triton.compiler import ASTSource
 
 from ninjaless.compat import catalog
 from ninjaless.compat.triton import launching, utils
+from ninjaless.runtime import folders
 from ninjaless.runtime.nvidia import driver
 from ninjaless.runtime.nvidia.cubin import parameter_sizes
 from tests.compat import triton_programs as programs
@@ -46,6 +48,7 @@ def launches(monkeypatch):
     library = types.SimpleNamespace(cuLaunchKernelEx=launch_kernel, cuPointerGetAttribute=lambda *_: 1)
     monkeypatch.setattr(driver, "library", lambda: library)
     monkeypatch.setattr(driver, "current_of_torch", contextlib.nullcontext)
+    monkeypatch.setattr(tempfile, "tempdir", folders.short_name(tempfile.gettempdir()))  # for ptxas on Windows
 
     def launcher(kernel, kinds, constants=None, arch=90, **options):
         source = ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants)

@@ -86,7 +86,8 @@ class Place:
                 if each.name.partition("-")[0] not in hidden:
                     (folder / "base" / each.name).symlink_to(each)
             base = folder / "base"
-        (self.site / "base.pth").write_text(f"{Path(ninjaless.__file__).parents[1]}\n{base}\n", "utf-8")
+        folders = [str(Path(ninjaless.__file__).parents[1]), str(base)]
+        (self.site / "base.pth").write_text(f"import sys; sys.path += {folders!a}\n")
 
     def install(self, *arguments, listed="", **changes):
         (self.folder / "list.txt").write_text(f"--no-index\n-f 'the index'\n{listed}", "utf-16")
