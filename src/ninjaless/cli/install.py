@@ -64,10 +64,10 @@ def install(
             compiler = reader.compiler if plan.with_c and _lacks_a_compiler() else None
         except pip.Failure as error:
             _tell("\n".join(error.output.splitlines()[-_LINES_OF_A_FAILURE:]))
-            found = explanation.explain_text(error.output, redaction.without_secrets)
-            is_conflict = "ResolutionImpossible" in error.output  # which pip has just explained
-            if not is_conflict and any(each.confidence != "low" for each in found.findings):
-                errors.print(report.as_text(found))
+            if "ResolutionImpossible" not in error.output:  # pip has just explained a conflict
+                found = explanation.explain_text(error.output, redaction.without_secrets)
+                if any(each.confidence != "low" for each in found.findings):
+                    errors.print(report.as_text(found))
             fail(redaction.without_secrets(f"{error}. Nothing was changed."), status=1)
         except (ValueError, OSError, machine.ProbeError) as error:
             fail(redaction.without_secrets(str(error)), status=2 if isinstance(error, ValueError) else 1)

@@ -80,7 +80,7 @@ class Gathered:
                     raise ValueError(f"{line.origin} asks for {line}, and {source.line.origin} for {source}; drop one")
 
     def _served_by_name(self, line: Line) -> Line | None:
-        plain = serving.as_plain(line) if line.url else None
+        plain = serving.as_plain(line)
         if not (plain and serving.stands_in(catalog.parse(plain.name)[0]) and serving.candidate([plain])):
             return None
         if serving.revision(line) and not plain.specifier:

@@ -31,8 +31,7 @@ def held(installed: Mapping[str, str]) -> dict[str, str]:
 def vital(installed: Mapping[str, str], kept: Mapping[str, str]) -> list[Line]:
     """What ninjaless and a held torch require, and have. pip may change those only within these bounds."""
     lines = [*(dependencies.of_installed("torch") if kept else ()), *dependencies.of_installed("ninjaless")]
-    met = (line for line in lines if line.name in installed and line.allows(installed[line.name]))
-    return [line for line in met if not _HELD.fullmatch(line.name)]
+    return [line for line in lines if line.is_met_by(installed) and not _HELD.fullmatch(line.name)]
 
 
 def clash(line: Line, kept: Mapping[str, str]) -> str | None:
@@ -46,7 +45,7 @@ def apply(lines: Sequence[Line], kept: Mapping[str, str], needs: Sequence[Line] 
     """The lines that are left for pip, and a note on each that is overruled. `needs` are the `vital` ones."""
 
     def is_overruled(line: Line) -> bool:
-        return bool(line.url) or not line.specifier.contains(kept[line.name], prereleases=True)
+        return bool(line.url) or not line.is_met_by(kept)
 
     pins = [line for line in lines if line.name == "torch" and "torch" in kept and "==" in str(line.specifier)]
     other_torch = next(filter(is_overruled, pins), None)

@@ -7,7 +7,7 @@ import re
 import shlex
 import urllib.parse
 import urllib.request
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +61,9 @@ class Line(NamedTuple):
 
     def allows(self, version: str) -> bool:
         return self.specifier.contains(version, prereleases=True)
+
+    def is_met_by(self, versions: Mapping[str, str]) -> bool:
+        return self.name in versions and self.allows(versions[self.name])
 
     def __str__(self) -> str:
         return str(self.path or self.url or f"{self.name}{self.specifier}".replace("===", "=="))

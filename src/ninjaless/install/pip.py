@@ -76,8 +76,9 @@ class Pip:
     """`options` are a requirement file's, such as its indexes. All that this writes is in `scratch`."""
 
     def __init__(self, scratch: Path, options: Sequence[str]) -> None:
-        self._scratch, self._options = scratch, options
-        self._is_recent = versions.release(installed().get("pip")) >= _FIRST_WITH_REPORTS
+        own = installed().get("pip")
+        self._scratch, self._is_recent = scratch, versions.release(own) >= _FIRST_WITH_REPORTS
+        self._options = options if own else [*_index_of_uv(), *options]
 
     def rehearse(
         self,
@@ -127,9 +128,8 @@ class Pip:
         if not result.releases:
             raise Failure(message, result.output)
         folder, listed = tempfile.mkdtemp(dir=self._scratch), self._listed(each.line for each in result.releases)
-        if (
-            done := _run([*self._pip(), "--no-input", "--no-deps", "--target", folder, "-r", listed], os.environ)
-        ).returncode:
+        done = _run([*self._pip(), "--no-input", "--no-deps", "--target", folder, "-r", listed], os.environ)
+        if done.returncode:
             raise Failure(message, done.stdout)
         return Path(folder)
 
@@ -148,7 +148,7 @@ class Pip:
         return [sys.executable, "-c", _START, folders, "install", *quiet]
 
     def _listed(self, lines: Iterable[Line]) -> str:
-        return self._written([*(line.for_pip for line in lines), *_index_of_uv(), *self._options])
+        return self._written([*(line.for_pip for line in lines), *self._options])
 
     def _written(self, texts: Iterable[str]) -> str:
         with tempfile.NamedTemporaryFile(
@@ -192,4 +192,4 @@ def _run(command: Sequence[str | Path], environment: Mapping[str, str]) -> subpr
 
 def _index_of_uv() -> list[str]:
     index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
-    return [f"--index-url {index}"] if index and "pip" not in installed() else []
+    return [f"--index-url {index}"] if index else []

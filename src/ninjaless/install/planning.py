@@ -45,9 +45,8 @@ class Planner:
         packages = filter(None, map(serving.package_named, coming))
         plan.withdrawn = [served for each in packages if (served := installation.provided_as(each))]
         for name, line in asked.forks.items():
-            plan.notes += (
-                [f"{line} is not {name}'s own address, so ninjaless does not serve it"] if name in coming else []
-            )
+            if name in coming:
+                plan.notes.append(f"{line} is not {name}'s own address, so ninjaless does not serve it")
         versions = {name: each.version for name, each in coming.items()}
         versions |= {serving.name_of(package): version for package, version in plan.provided if not package.is_patch}
         plan.notes += dependencies.broken_by(versions, self._installed)

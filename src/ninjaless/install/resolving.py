@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ninjaless.compat import catalog
+from ninjaless.compat.catalog import Served
 from ninjaless.install import dependencies, holding, serving, trees
 from ninjaless.install.gathering import Gathered
 from ninjaless.install.lines import Line, required_by
@@ -62,18 +63,21 @@ class Resolver:
 
     def for_pip(self) -> tuple[list[Line], list[str]]:
         """With notes on those that are overruled. pip wants a package's line with hashes before its others."""
-        groups = self._asked.by_package(self._asked.lines).values()
-        ours = {line.name for lines in groups if serving.stand_in_for(lines) for line in lines}
+        ours = {line.name for _, lines in self._stand_ins() for line in lines}
         lines = sorted((line for line in self._asked.lines if line.name not in ours), key=lambda line: not line.options)
         left, notes = holding.apply(lines, self._held, self._vital)
         of_held = [each for line in lines if line.name in self._held for each in dependencies.of_extras(line)]
         return [*left, *of_held, *self._vital], notes
 
+    def _stand_ins(self) -> list[tuple[Served, list[Line]]]:
+        """Each with the lines that it serves."""
+        groups = self._asked.by_package(self._asked.lines).values()
+        return [(served, lines) for lines in groups if (served := serving.stand_in_for(lines))]
+
     def _rehearse(self) -> Rehearsal:
-        asked, built = self._asked.by_package(self._asked.lines), self._asked.built
-        ours = {module: served for module, lines in asked.items() if (served := serving.stand_in_for(lines))}
-        versions = {line.name: served.version for module, served in ours.items() for line in asked[module]}
-        built_versions = {name: each.version for name, each in built.items()}
+        ours = self._stand_ins()
+        versions = {line.name: served.version for served, lines in ours for line in lines}
+        built_versions = {name: each.version for name, each in self._asked.built.items()}
 
         unasked = [name for name in map(serving.name_of, catalog.PACKAGES) if name not in self._installed]
         pretended = {name: each.version for name in unasked if (each := serving.stand_in_for([Line("", name)]))}
@@ -85,7 +89,7 @@ class Resolver:
         constraints = [
             *holding.apply(others, self._held, self._vital)[0],
             *(Release(name, version).line for name, version in {**self._held, **built_versions}.items()),
-            *(line._replace(options=()) for module in ours for line in serving.deciding(asked[module])),
+            *(line._replace(options=()) for _, lines in ours for line in serving.deciding(lines)),
         ]
         return self._pip.rehearse(self.for_pip()[0], *self._flags, constraints=constraints, pretended=pretended)
 

@@ -44,9 +44,7 @@ def stands_in(package: Package) -> bool:
 
 
 def as_plain(line: Line) -> Line | None:
-    """A name and a specifier for a line that names a served package, or its own repository or wheel."""
-    if not line.url:
-        return line if package_named(line.name) else None
+    """A name and a specifier for a line whose URL is a served package's own repository or wheel."""
     parts = urllib.parse.urlsplit(line.url)
     path, _, ref = urllib.parse.unquote(parts.path).lower().partition("@")
     place = f"{(parts.hostname or '').removeprefix('www.')}{path.removesuffix('.git')}/"

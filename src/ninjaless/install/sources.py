@@ -108,7 +108,7 @@ def _lacking(tools: Sequence[Line]) -> list[Line]:
     """A build gets this environment's torch and what goes with it, whatever it pins."""
     here = installed()
     ours = {*holding.held(here), *holding.COMPANIONS}
-    unmet = (each for each in tools if each.name not in here or not each.allows(here[each.name]))
+    unmet = (each for each in tools if not each.is_met_by(here))
     return [each for each in unmet if each.name not in ours and not serving.package_named(each.name)]
 
 
