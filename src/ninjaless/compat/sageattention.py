@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ninjaless.attention import checks, dense
 from ninjaless.attention.dropout import new_seed
-from ninjaless.compat import namespace
+from ninjaless.compat import namespace, sdpa
 from ninjaless.compat.namespace import Export
 
 
@@ -104,15 +104,9 @@ def _under_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dense.Op
     if mask.dtype not in (torch.bool, q.dtype):  # a finite number must not become minus infinity
         mask = mask.to(torch.promote_types(mask.dtype, q.dtype))
         mask = mask.where(mask.isinf(), mask.clamp(min=torch.finfo(q.dtype).min)).to(q.dtype)
-    if (group := q.shape[2] // k.shape[2]) > 1:  # with a mask, SDPA's own grouping holds every score
-        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
-    heads_first = [each.transpose(1, 2) for each in (q, k, v)]
     mask = mask[(None,) * (4 - mask.dim())]
     with torch.autocast(q.device.type, enabled=False):  # like the calls without a mask
-        return _SDPA(*heads_first, mask, options.dropout, scale=options.scale).transpose(1, 2)
-
-
-_SDPA: Any = torch.ops.aten.scaled_dot_product_attention  # torch.nn.functional's may by now be `sageattn`
+        return sdpa.attend(q, k, v, attn_mask=mask, dropout_p=options.dropout, scale=options.scale)
 
 
 def get_cuda_arch_versions() -> list[str]:

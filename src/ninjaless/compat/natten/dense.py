@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ninjaless.attention import checks, dense
 from ninjaless.attention.backends.flash.plans import WIDEST_HEAD
+from ninjaless.compat import sdpa
 from ninjaless.compat.natten.arguments import plain
 from ninjaless.runtime import device, internals
 from ninjaless.runtime.ops import autocast
@@ -45,7 +46,7 @@ def attention(
     elif return_lse or _has_kernel(query):
         out, lse = dense.attend(query, key, value, dense.Sequences(), options)
     else:
-        return _scaled_dot_product(query, key, value, options.scale, options.is_causal)
+        return sdpa.attend(query, key, value, is_causal=options.is_causal, scale=options.scale).contiguous()
     return (out, lse) if return_lse else out
 
 
@@ -85,15 +86,6 @@ def _has_kernel(query: Tensor) -> bool:
 @internals.while_tracing
 def _runs_triton(where: torch.device) -> bool:
     return device.triton_obstacle(where) is None
-
-
-def _scaled_dot_product(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Tensor:
-    group = q.shape[2] // k.shape[2]
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    if group > 1:
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
-    return out.transpose(1, 2).contiguous()
 
 
 def merge_attentions(outputs: Sequence[Tensor], lse_tensors: Sequence[Tensor], **_: Any) -> tuple[Tensor, Tensor]:
