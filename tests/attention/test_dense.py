@@ -314,6 +314,21 @@ def test_a_mistake_leaves_the_cache_as_it_was(changes, message):
     assert not cache.any()
 
 
+@pytest.mark.parametrize("new", [None, X[:, :2]], ids=["reading", "appending"])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key_cache": X.half()}, "key_cache is torch.float16 but q is torch.float32"),
+        ({"value_cache": X[:, :5]}, "value_cache has shape [1, 5, 2, 8]"),
+        ({"lengths": TWO}, "lengths has shape [2]"),
+    ],
+)
+def test_a_mistake_in_the_cache_has_the_arguments_name(changes, message, new):
+    call = {"q": X, "key_cache": X, "value_cache": X, "lengths": ONE, "new_keys": new, "new_values": new}
+    with pytest.raises(ValueError, match="^" + re.escape(message)):
+        cached_attention(**call | changes)
+
+
 def test_which_path_answers_for_the_attention_that_follows_an_append():
     q, cache = torch.zeros(1, 1, 1, 512), torch.zeros(1, 9, 1, 512)
     with ninjaless.force_path("cuda"), pytest.raises(RuntimeError, match="'cuda' path is forced"):  # attention's alone

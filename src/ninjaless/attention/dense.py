@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, overload
 
@@ -19,6 +20,7 @@ from ninjaless.attention.patterns.band import UNBOUNDED, Band, BandTensors, band
 from ninjaless.runtime.ops import SymInt, autocast
 
 Window = tuple[int | None, int | None]
+Checker = Callable[..., "Dense"]
 
 
 @overload
@@ -108,19 +110,28 @@ def attend(
     options: Options,
     alibi_slopes: Tensor | None = None,
     seed: Tensor | None = None,
+    checker: Checker | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the lse, for the public functions and the stand-ins."""
+    """The output and the lse, for the public functions and the stand-ins. A `checker` runs in place of `checked`."""
     checks.precision(options.precision, q=q, k=k, v=v)
     if sequences.page_table is not None:
         checks.no_gradients("attention over pages", q=q, k=k, v=v)
-    seed = seed if options.dropout else None
-    return DENSE(DenseInputs(q, k, v, None, None, None, *sequences, alibi_slopes, seed), (*options,), _checked)
+    inputs = DenseInputs(q, k, v, None, None, None, *sequences, alibi_slopes, seed if options.dropout else None)
+    return DENSE(inputs, (*options,), checker or checked)
 
 
-def check(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: Options, alibi_slopes: Tensor | None) -> None:
+def check(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    options: Options,
+    alibi_slopes: Tensor | None,
+    checker: Checker | None = None,
+) -> None:
     """Raise whatever `attend` would."""
     checks.precision(options.precision)
-    DENSE.check(DenseInputs(q, k, v, None, None, None, *sequences, alibi_slopes, None), (*options,), _checked)
+    DENSE.check(DenseInputs(q, k, v, None, None, None, *sequences, alibi_slopes, None), (*options,), checker or checked)
 
 
 def gradients(
@@ -137,7 +148,7 @@ def gradients(
 ) -> tuple[Tensor | None, ...]:
     """Those of q, k and v. `out` and `lse` may be of a softmax over more keys than these, as in ring attention."""
     inputs = DenseInputs(q, k, v, None, None, None, *sequences, alibi_slopes, seed if options.dropout else None)
-    settings = _checked(inputs, *options)
+    settings = checked(inputs, *options)
     checks.alike(q=q, out=out, out_grad=out_grad)
     for name, tensor in (("out", out), ("out_grad", out_grad)):
         checks.shaped(name, tensor, [*q.shape[:-1], v.shape[-1]], "to match q and v")
@@ -203,7 +214,7 @@ def _with_batch_axes(buffers: Buffers) -> Buffers:
 DENSE = Attention("dense_attention", DenseInputs, Dense, heads_last=_with_batch_axes)
 
 
-def _checked(inputs: DenseInputs, *given: Any) -> Dense:
+def checked(inputs: DenseInputs, *given: Any) -> Dense:
     q, k, v, options = inputs.query, inputs.key, inputs.value, Options(*given)
     checks.alike(q=q, k=k, v=v)
     count = _checked_sequences(inputs)
@@ -239,7 +250,7 @@ def _checked(inputs: DenseInputs, *given: Any) -> Dense:
 
 
 def _checked_sequences(inputs: DenseInputs) -> int:
-    """How many there are."""
+    """Returns the number of sequences."""
     q, k, offsets, pages = inputs.query, inputs.key, inputs.query_offsets, inputs.page_table
     if (inputs.key_offsets is not None) != (offsets is not None and pages is None):
         raise ValueError("only one of query_offsets and key_offsets is given; give both, or neither")

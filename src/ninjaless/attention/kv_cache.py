@@ -67,11 +67,11 @@ def cached_attention(  # type: ignore[misc]
     sequences = Sequences(key_lengths=lengths, page_table=page_table)
     options = Options(is_causal, window, "last", scale, softcap, precision=precision)
     if new_keys is not None or new_values is not None or rotary is not None:
-        dense.check(q, key_cache, value_cache, sequences, options, alibi_slopes)  # before anything is written
+        dense.check(q, key_cache, value_cache, sequences, options, alibi_slopes, _checked_attention)  # before writing
         cos, sin = rotary or (None, None)
         q = append(q, key_cache, value_cache, new_keys, new_values, lengths, page_table, cos, sin, rotary_interleaved)
         options = options._replace(appended=cast(Tensor, new_keys).shape[1])
-    out, lse = dense.attend(q, key_cache, value_cache, sequences, options, alibi_slopes)
+    out, lse = dense.attend(q, key_cache, value_cache, sequences, options, alibi_slopes, checker=_checked_attention)
     return (out, lse) if return_lse else out
 
 
@@ -90,7 +90,7 @@ def append(
 ) -> Tensor:
     """Write the new keys, turned, and the new values. Returns the turned queries."""
     inputs = AppendInputs(q, key_cache, value_cache, new_keys, new_values, lengths, page_table, cos, sin)
-    turned = _APPEND(inputs, (interleaved, queries_advance), _checked)
+    turned = _APPEND(inputs, (interleaved, queries_advance), _checked_append)
     return q if cos is None else turned
 
 
@@ -111,22 +111,33 @@ class _Append(Op[AppendInputs, Rotary, Tensor]):
 _APPEND = _Append("append_to_cache", AppendInputs, Rotary)
 
 
-def _checked(inputs: AppendInputs, interleaved: object, queries_advance: object) -> Rotary:
+def _check_cache(q: Tensor, key_cache: Tensor, value_cache: Tensor, lengths: object, pages: Tensor | None) -> None:
+    checks.alike(q=q, key_cache=key_cache, value_cache=value_cache)
+    checks.shaped("q", q, ["batch", "tokens", "heads", "dim"], "with heads last")
+    leading = [q.shape[0], "room"] if pages is None else ["pages", "page size"]
+    checks.shaped("key_cache", key_cache, [*leading, "key heads", q.shape[-1]], "to match q")
+    checks.shaped("value_cache", value_cache, [*key_cache.shape[:-1], "value dim"], "to match key_cache")
+    checks.table("lengths", lengths, q, [q.shape[0]], "with one for each sample")
+    if pages is not None:
+        checks.table("page_table", pages, q, [q.shape[0], "pages"], "with a row for each sample")
+
+
+def _checked_attention(inputs: dense.DenseInputs, *options: Any) -> dense.Dense:
+    """The cache first, so that a mistake is reported under `cached_attention`'s own names."""
+    _check_cache(inputs.query, inputs.key, inputs.value, inputs.key_lengths, inputs.page_table)
+    return dense.checked(inputs, *options)
+
+
+def _checked_append(inputs: AppendInputs, interleaved: object, queries_advance: object) -> Rotary:
     q, key_cache, value_cache, new_keys, new_values, lengths, pages, cos, sin = inputs
     if new_keys is None or new_values is None:
         missing = "new_keys" if new_keys is None else "new_values"
         raise ValueError(f"{missing} is None; appending and rotary need both new_keys and new_values")
-    checks.alike(q=q, key_cache=key_cache, value_cache=value_cache, new_keys=new_keys, new_values=new_values)
-    checks.shaped("q", q, ["batch", "tokens", "heads", "dim"], "with heads last")
+    _check_cache(q, key_cache, value_cache, lengths, pages)
+    checks.alike(q=q, new_keys=new_keys, new_values=new_values)
     batch, dim = q.shape[0], q.shape[-1]
-    leading = [batch, "room"] if pages is None else ["pages", "page size"]
-    checks.shaped("key_cache", key_cache, [*leading, "key heads", dim], "to match q")
-    checks.shaped("value_cache", value_cache, [*key_cache.shape[:-1], "value dim"], "to match key_cache")
     checks.shaped("new_keys", new_keys, [batch, "tokens", *key_cache.shape[2:]], "to match q and key_cache")
     checks.shaped("new_values", new_values, [*new_keys.shape[:3], value_cache.shape[3]], "to match new_keys")
-    checks.table("lengths", lengths, q, [batch], "with one for each sample")
-    if pages is not None:
-        checks.table("page_table", pages, q, [batch, "pages"], "with a row for each sample")
     room = key_cache.shape[1] * (1 if pages is None else pages.shape[1])
     if new_keys.shape[1] > room:
         raise ValueError(
