@@ -173,6 +173,12 @@ def test_windows_that_the_release_refuses(natten_of, version):
                 call()
 
 
+def test_heads_in_the_wrong_place_are_not_taken_for_a_short_axis(natten_of):
+    x = torch.randn(1, 14, 14, 2, 8).transpose(1, 2)  # as transformers 5's DiNAT has it
+    with pytest.raises(ValueError, match=r"rpb has 2 heads; give query as .* up to 4\.53\.3"):
+        natten_of("0.17.4").functional.natten2dqkrpb(x, x, torch.zeros(2, 13, 13), 7, 1)
+
+
 def test_a_stride_of_zero_is_refused(natten_of):
     with pytest.raises(ValueError, match="stride is 0"):
         natten_of("0.21.7").NeighborhoodAttention1D(4, 1, 3, stride=0)

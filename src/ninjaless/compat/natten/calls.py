@@ -18,6 +18,15 @@ def _check_rank(name: str, tensor: Tensor, rank: int | None) -> None:
         raise ValueError(f"{name} has {tensor.dim()} dimensions; {rank}-D neighborhood attention takes {rank + 3}")
 
 
+def _check_heads(query: Tensor, rpb: Tensor | None) -> None:
+    """Before the window's own checks, which would take misplaced heads for a token axis that is too short."""
+    if rpb is not None and rpb.dim() == query.dim() - 2 and rpb.shape[0] != query.shape[1]:
+        raise ValueError(
+            f"query has shape {list(query.shape)} and rpb has {rpb.shape[0]} heads; give query as "
+            "[batch, heads, *token axes, dim]. transformers' DiNAT does so only up to 4.53.3, so for it install that."
+        )
+
+
 def _as_bias(rpb: Tensor | None, key: Tensor) -> Tensor | None:
     return None if rpb is None else rpb.to(torch.promote_types(key.dtype, torch.float32))
 
@@ -101,6 +110,7 @@ def scores(
             scores, tensors, rank=rank, dilation=dilation, kernel_size=kernel_size, is_causal=is_causal, rpb=rpb
         )
     _check_rank("query", query, rank)
+    _check_heads(query, rpb)
     result = neighborhood_scores(query, key, kernel_size, dilation, is_causal, _as_bias(rpb, key))
     if additional_keys is None:
         return result
