@@ -80,6 +80,22 @@ def compiled_layers(device):
         assert_near(layer(x), x.sum(1, keepdim=True).expand(3, 64), 1e-4)
 
 
+@torch.no_grad()
+def scales_changed_by_compiled_code(device):
+    x = torch.randn(3, 256, device=device)
+
+    def step(layer):
+        layer.weight._scale.mul_(2)
+        return layer(x)
+
+    for weights in ("qint8", "qint4") if internals._runs_getters else ():
+        layer = frozen(nn.Sequential(nn.Linear(256, 64, bias=False)), weights).to(device)[0]
+        torch.compiler.reset()
+        for _ in range(2):
+            out = torch.compile(step, backend="aot_eager", fullgraph=True)(layer)
+            assert_near(out, x @ layer.weight.dequantize().T, 1e-5)
+
+
 def compiled_by_transformers():
     import transformers
 

@@ -33,9 +33,9 @@ def install(qlinear: Any, checks: Mapping[Any, Callable[[], bool]]) -> Callable[
     quanto: Any = type("Quanto", (), {"is_untouched": internals.untraced_property(is_untouched)})()
 
     def fields(layer: Any) -> Fields | None:
-        """The weight's own dictionary: a compiled model skips the checks of one that has not changed.
+        """The weight's `__dict__` itself, since torch.compile skips its checks of a dictionary that has not changed.
 
-        It runs this twice a call for each layer, so it does little.
+        A compiled model runs this twice for each layer in every call, so it must stay cheap.
         """
         weight = layer._parameters.get("weight")
         if type(weight) not in checks or "weight" in layer.__dict__:
@@ -45,11 +45,21 @@ def install(qlinear: Any, checks: Mapping[Any, Callable[[], bool]]) -> Callable[
             own[SHAPE] = tuple(weight.shape)
         return own
 
+    def matrix_of(layer: Any) -> products.Matrix | None:
+        """None if the weight needs a gradient, or is not one that our ops take."""
+        if is_compiling() and not layer._is_weight_unseen():
+            # Multiplied as a subclass, it would miss the traced code's writes to its inner tensors.
+            weight = layer.weight
+            is_ours = type(weight) in checks and weight.ndim == 2
+            is_trained = torch.is_grad_enabled() and weight.requires_grad
+            return products.matrix_in(weight, weight.shape) if is_ours and not is_trained else None
+        found = layer._weight_fields
+        return None if found is None or (torch.is_grad_enabled() and layer._trains_weight) else _matrix(layer, found)
+
     def forward(self: Any, input: Tensor) -> Tensor:
-        is_plain = self._is_weight_unseen() if is_compiling() else not has_torch_function_unary(input)
+        is_plain = self._can_look_inside() if is_compiling() else not has_torch_function_unary(input)
         is_plain = is_plain and type(self) is qlinear and type(input) is Tensor and quanto.is_untouched
-        found = self._weight_fields if is_plain else None
-        if found is None or (torch.is_grad_enabled() and self._trains_weight) or not (matrix := _matrix(self, found)):
+        if not is_plain or not (matrix := matrix_of(self)):
             return stock(self, input)
         own = self._parameters
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401  # `Module.__getattr__` is slow
@@ -58,7 +68,7 @@ def install(qlinear: Any, checks: Mapping[Any, Callable[[], bool]]) -> Callable[
     qlinear._weight_fields = internals.untraced_property(fields)
     qlinear._codes_fields = internals.untraced_property(lambda layer: layer._parameters["weight"]._data.__dict__)
     qlinear._trains_weight = internals.untraced_property(lambda layer: layer.weight.requires_grad)
-    qlinear._is_weight_unseen, qlinear.forward = _is_weight_unseen, forward
+    qlinear._can_look_inside, qlinear._is_weight_unseen, qlinear.forward = _can_look_inside, _is_weight_unseen, forward
     return lambda: is_untouched() and qlinear.forward is forward
 
 
@@ -70,6 +80,12 @@ def _matrix(layer: Any, own: Fields) -> products.Matrix | None:
     if "_bits" not in (packed := layer._codes_fields):
         return None
     return products.matrix_of(shape, own["_axis"], packed["_bits"], packed["_data"], own["_scale"], own["_shift"])
+
+
+@internals.while_tracing
+def _can_look_inside(_: Any) -> bool:
+    """Not in an export, nor in a torch that has no untraced properties."""
+    return internals.is_left_alone(unseen=[], unchanged=[])
 
 
 @internals.while_tracing

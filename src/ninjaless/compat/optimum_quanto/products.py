@@ -84,7 +84,7 @@ def add_bias(function: Any) -> None:
 
 def linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     x, shape = x.dequantize() if hasattr(x, "qtype") else x, weight.shape
-    if len(shape) != 2 or not (matrix := _matrix(weight, shape)):
+    if len(shape) != 2 or not (matrix := matrix_in(weight, shape)):
         x = _as_for_bytes(x, weight._scale) if weight.qtype.bits == 8 else x
         return functional.linear(x, weight.dequantize().to(x.dtype), None if bias is None else bias.to(x.dtype))
     out = multiply(x, matrix, bias)
@@ -109,7 +109,7 @@ def dequantize_or(stock: Any) -> Any:
 
     def dequantize(self: Any) -> Tensor:
         is_recorded = torch.is_grad_enabled() and self.requires_grad
-        matrix = _matrix(self, self.shape)
+        matrix = matrix_in(self, self.shape)
         if is_recorded or not matrix or not self._shift.is_floating_point():  # a zero point rounds differently
             return stock(self)
         return ops.dequantize(*matrix, self._scale.dtype).view(self.shape)
@@ -129,7 +129,7 @@ def qbytes_mm_or(stock: Any) -> Any:
     return qbytes_mm
 
 
-def _matrix(weight: Any, shape: Shape) -> Matrix | None:
+def matrix_in(weight: Any, shape: Shape) -> Matrix | None:
     data = weight._data
     if weight.qtype.bits == 8:
         return matrix_of(shape, weight.axis, 8, data, weight._scale, None)
