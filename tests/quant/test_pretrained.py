@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from ninjaless import quant
+from tests.quant.problems import Problem, layer_of
 from tests.quant.test_checkpoints import bits
 from tests.quant.test_downloads import (
     CASES,
+    DOWN,
     DOWNLOADS,
     assert_gives_logits,
     with_field,
@@ -264,6 +266,22 @@ def test_a_damaged_download_raises(damage, message, tmp_path):
     quant.register()
     with pytest.raises(ValueError, match=f"cannot load .*my modèle: .*{message}"):
         Causal.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("field", ["order", "shift"])
+def test_a_lost_optional_tensor_is_noticed(field, tmp_path):
+    quant.register()
+    model = Causal.from_pretrained(DOWNLOADS / "gptq-8bit")
+    problem = Problem("int8", 0, 128, 256, model.dtype, bias=False, group=32, zero_points=True, act_order=True)
+    model.model.layers[0].mlp.down_proj = layer_of(problem)
+    model.save_pretrained(tmp_path)
+    without(field)(tmp_path)
+    for load in (Causal.from_pretrained, lambda folder: loaded_empty(type(model), folder)):
+        with pytest.raises(ValueError, match=f"lacks '{DOWN}.{field}'"):
+            load(tmp_path)
+    state = model.state_dict()
+    del state[f"{DOWN}.{field}"]
+    assert model.load_state_dict(state, strict=False).missing_keys == [f"{DOWN}.{field}"]
 
 
 def test_a_config_that_does_not_fit_raises(tmp_path):

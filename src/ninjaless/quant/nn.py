@@ -20,6 +20,12 @@ __all__ = ["QuantizedConv2d", "QuantizedLinear"]
 OWN_KEYS = (*Encoded._fields, "order", "format")  # of a state dict
 
 
+def described(format: Tensor) -> tuple[str, list[str]]:
+    """The format's name and the optional tensors that a state dict's `format` lists."""
+    name, *optional = bytes(format.tolist()).decode(errors="replace").split(" ")
+    return name, optional
+
+
 class QuantizedLayer(torch.nn.Module):
     """The fields of `Encoded` are frozen parameters, so that whatever moves or shards parameters takes them along."""
 
@@ -79,17 +85,23 @@ class QuantizedLayer(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}format"] = torch.tensor(list(self.format.encode()), dtype=torch.uint8, device="cpu")
+        # A layer that has lost its order or its int8 zero points would still look whole, so those are listed.
+        has_optional_shift = self.shift is not None and not FORMATS[self.format].is_affine
+        text = self.format + " shift" * has_optional_shift + " order" * (self.input_order is not None)
+        destination[f"{prefix}format"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Codes are bytes in every format, so their shapes and dtypes cannot show a mismatch."""
-        name = state.pop(f"{prefix}format", None)
-        if name is not None and (format := bytes(name.tolist()).decode()) != self.format:
-            rest[-1].append(f"{prefix}codes are {format} in the state dict, and the layer is {self.format}")
+        *_, missing_keys, _, errors = rest
+        stored = state.pop(f"{prefix}format", None)
+        format, optional = (self.format, []) if stored is None else described(stored)
+        if format != self.format:
+            errors.append(f"{prefix}codes are {format} in the state dict, and the layer is {self.format}")
             return
         codes, scale = state.get(f"{prefix}codes"), state.get(f"{prefix}scale")
         if codes is not None and codes.shape == self.codes.shape:
             self._make_room(state.get(f"{prefix}shift"), state.get(f"{prefix}order"))
+            missing_keys += [prefix + field for field in optional if prefix + field not in state]
         if codes is not None and scale is not None and self.scale.dtype == torch.float16 != scale.dtype:
             fitted = encoding.fit_for_float16(Encoded(codes, scale, None), FORMATS[self.format])
             state[f"{prefix}codes"], state[f"{prefix}scale"] = fitted.codes, fitted.scale

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from ninjaless.quant.checkpoints import native, quanto
-from ninjaless.quant.checkpoints.stored import Entry, Fields, Shape, Weight
+from ninjaless.quant.checkpoints.stored import Entry
 from ninjaless.quant.formats import format_named
 from ninjaless.quant.nn import QuantizedLayer
 
@@ -21,7 +20,7 @@ def spelled(layer: QuantizedLayer | None, calibration: str | None) -> dict[str, 
     if quanto.can_hold(layer):
         entry["weights"] = f"q{layer.format}"
     else:
-        entry |= {"weights": _OURS, "version": native.VERSION, "fields": sorted(native.fields_of(layer))}
+        entry |= {"weights": _OURS, "version": native.VERSION}
     return entry | ({DYNAMIC: "float8"} if layer.rounds_to_float8 else {})
 
 
@@ -40,12 +39,5 @@ def _entry(name: str, given: object) -> Entry:
     )
     if calibration and calibration.is_affine:
         raise ValueError(f"the map has {calibration.name} activations for layer {name!r}; they must have 8 bits")
-    reader = partial(_whole, given.get("fields")) if given["weights"] == _OURS else format and quanto.reader(format)
+    reader = native.weight if given["weights"] == _OURS else format and quanto.reader(format)
     return Entry(reader, calibration, given.get(DYNAMIC) == "float8")
-
-
-def _whole(names: object, fields: Fields, shape: Shape) -> Weight:
-    """A layer that has lost its order or its zero points would still look whole, so the map lists them."""
-    for name in names if isinstance(names, list) else ():
-        fields.take(name)
-    return native.weight(fields, shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ninjaless.quant.checkpoints.stored import Fields, Shape, Weight
 from ninjaless.quant.formats import ZERO_POINT, Encoded, Format, format_named
-from ninjaless.quant.nn import OWN_KEYS, QuantizedLayer
+from ninjaless.quant.nn import described
 from ninjaless.runtime.plans import ceil_div
 
 VERSION = 2
@@ -22,12 +22,10 @@ def check_version(version: object) -> None:
         )
 
 
-def fields_of(layer: QuantizedLayer) -> dict[str, Tensor]:
-    return {field: tensor for field, tensor in layer.state_dict().items() if field in OWN_KEYS}
-
-
 def weight(fields: Fields, shape: Shape) -> Weight:
-    name = fields.take("format", (torch.uint8,)).numpy().tobytes().decode(errors="replace")
+    name, optional = described(fields.take("format", (torch.uint8,)).flatten())
+    for field in optional:
+        fields.take(field)
     format, codes = format_named(name, "has a format that"), fields.take("codes", (torch.uint8,))
     out_features, in_features = shape[0], math.prod(shape[1:])
     group = codes.shape[1] if codes.ndim == 2 and codes.numel() and in_features % codes.shape[1] == 0 else in_features
