@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ninjaless import jit
-from ninjaless.compat.slangtorch import importing
+from ninjaless.compat.slangtorch import _for_nvrtc, importing
 from ninjaless.jit import slang_compiler
 from ninjaless.jit.kernel import Kernel
 from ninjaless.runtime.nvidia.cubin import Shape
@@ -44,6 +44,19 @@ def slangtorch(enable):
 def module(slangtorch):
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler", "-fPIC", "-DUNUSED=1"]
     return slangtorch.loadModule(str(KERNELS), defines={"N": 2}, skipNinjaCheck=True, extraCudaFlags=flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ("-O3 -Xptxas -O3", "-Xptxas -O3"),
+        ("--ptxas-options -O2 --optimize 3 -DUNUSED", "--ptxas-options -O2 -DUNUSED"),
+        ("--generate-code=arch=compute_70,code=sm_70 --gpu-architecture sm_70 -extended-lambda", ""),
+    ],
+)
+def test_nvccs_flags(slangtorch, flags, kept):
+    assert _for_nvrtc(flags.split()) == kept.split()
+    slangtorch.loadModule(str(KERNELS), extraCudaFlags=flags.split())
 
 
 def test_loads_with_no_tools_and_no_extension_builder():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,12 +19,18 @@ from ninjaless.jit import caching
 from ninjaless.jit.launching import sizes_of
 from ninjaless.jit.sources import absolute
 
-# `importing` runs the package's code, in environments where its own `__init__` could not.
+# So the patch also serves where slangtorch's own `__init__` fails: `importing` loads the rest of the package.
 REPLACES_EVERY_NAME = True
 _PUBLIC = "loadModule", "clearPersistentShaderCache", "clearSessionShaderCache", "clearShaderCaches"
 _FIRST_WITH_FAST_MATH = Version("1.2.8")
-_HOST_FLAGS_WITH_A_VALUE = ("-Xcompiler", "--compiler-options", "-ccbin", "-gencode", "-arch", "-t", "--threads")
-_HOST_FLAGS = ("-O", "-g", "--expt-", "--extended-lambda", "-allow-unsupported", "--allow-unsupported", "-U__CUDA_NO_")
+_HOST_FLAGS_WITH_A_VALUE = (
+    *("-Xcompiler", "--compiler-options", "-ccbin", "--compiler-bindir", "-t", "--threads", "--optimize"),
+    *("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code"),
+)
+_HOST_PREFIXES = (
+    *("-O", "-g", "--expt-", "-expt-", "--extended-lambda", "-extended-lambda"),
+    *("--allow-unsupported", "-allow-unsupported", "-U__CUDA_NO_"),
+)
 
 
 def patch(package: ModuleType) -> None:
@@ -32,9 +39,9 @@ def patch(package: ModuleType) -> None:
         launchable = importlib.import_module("slangtorch.util.wrapper").LaunchableObject
         launchable.launchRaw = _taking_any_integers(launchable.launchRaw)
         vars(stock)["clearPersistentShaderCache"] = _clearing_ours_too(stock.clearPersistentShaderCache)
-    is_old = Version(stock.versionCode) < _FIRST_WITH_FAST_MATH
-    exact = functools.update_wrapper(functools.partial(loadModule, cudaFastMath=False), loadModule)
-    vars(stock)["loadModule"] = exact if is_old else loadModule
+    has_fast_math = Version(stock.versionCode) >= _FIRST_WITH_FAST_MATH
+    without_fast_math = functools.update_wrapper(functools.partial(loadModule, cudaFastMath=False), loadModule)
+    vars(stock)["loadModule"] = loadModule if has_fast_math else without_fast_math
     vars(package).update({name: getattr(stock, name) for name in _PUBLIC})
 
 
@@ -69,12 +76,14 @@ def loadModule(
 
 
 def _for_nvrtc(flags: Sequence[str]) -> list[str]:
-    """Less those that concern only nvcc's host side or its targets."""
+    """nvcc's flags, without those that concern only its host side or its targets."""
     kept, remaining = [], iter(flags)
     for flag in remaining:
         if flag in _HOST_FLAGS_WITH_A_VALUE:
             next(remaining, None)
-        elif not flag.startswith(_HOST_FLAGS) and flag.partition("=")[0] not in _HOST_FLAGS_WITH_A_VALUE:
+        elif flag in ("-Xptxas", "--ptxas-options"):  # its value, such as -O3, may look like a host flag
+            kept += [flag, *itertools.islice(remaining, 1)]
+        elif not flag.startswith(_HOST_PREFIXES) and flag.partition("=")[0] not in _HOST_FLAGS_WITH_A_VALUE:
             kept.append(flag)
     return kept
 

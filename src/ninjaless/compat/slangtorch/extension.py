@@ -19,7 +19,7 @@ from ninjaless.jit.slang_module import SlangKernel, SlangModule
 def of(module: SlangModule, name: str) -> ModuleType:
     builtin = importlib.import_module("slangtorch.util.builtin_wrappers")
     members = {**module._members, **host.functions(module), "DiffTensorView": builtin.DiffTensorView}
-    # Fields have no type names, so slangtorch passes their values on as they are, and the kernel's checks see them.
+    # slangtorch converts an argument by its type's name. Given "", it passes the value on, for our kernel to check.
     types: dict[str, tuple[str, ...]] = {}
     for kernel in [member for member in members.values() if isinstance(member, SlangKernel)]:
         type_names = []
@@ -40,7 +40,7 @@ def of(module: SlangModule, name: str) -> ModuleType:
 
 
 def _can_wrap(struct: Struct, named_tuple: object) -> bool:
-    """slangtorch takes some names for its own types', and cannot name a field as Python names a keyword."""
+    """slangtorch reserves some type names, and cannot wrap a struct with a field named like a Python keyword."""
     is_reserved = struct.name.startswith(("Array", "DiffTensorView"))
     return not is_reserved and getattr(named_tuple, "_fields", None) == tuple(struct.fields)
 
@@ -62,7 +62,7 @@ def _handle(primal: Kernel, kernel: Kernel) -> Callable[..., None]:
 
 
 def _fill_in_gradients(kernel: Kernel, leaves: list[Any]) -> None:
-    """slangtorch lets a gradient be left out, and then writes past a dummy. Here it is real, and thrown away."""
+    """A gradient that was left out gets scratch memory. slangtorch would write past the end of a dummy tensor."""
     for slot, (name, kind) in enumerate(kernel.leaves):
         if isinstance(kind, View) and kind.is_gradient:
             value, gradient = leaves[slot - 1 : slot + 1]
