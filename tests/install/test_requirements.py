@@ -138,8 +138,9 @@ def test_pins_for_another_torch_give_way(pin, left, notes):
     assert (list(map(str, result[0])), len(result[1])) == (left, notes)
 
 
-def test_a_twin_under_another_name_gives_way():
-    kept = holding.held({"torch": "2.11.0", "triton-windows": "3.6.0", "nvidia-cudnn-cu13": "9", "nvidia-cublas": "13"})
+@pytest.mark.parametrize("triton", ["triton-windows", "triton-rocm", "triton-xpu"])
+def test_a_twin_under_another_name_gives_way(triton):
+    kept = holding.held({"torch": "2.11.0", triton: "3.6.0", "nvidia-cudnn-cu13": "9", "nvidia-cublas": "13"})
     left, notes = holding.apply(list(map(line, ["triton==3.1", "nvidia-cudnn-cu12", "nvidia-cublas-cu12"])), kept)
     assert (list(map(str, left)), len(notes)) == (["nvidia-cublas-cu12"], 2)
 

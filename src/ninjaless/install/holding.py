@@ -10,19 +10,22 @@ from packaging.specifiers import SpecifierSet
 from ninjaless.install import dependencies
 from ninjaless.install.lines import Line
 
+# One package, under several names.
+TRITONS = (
+    *("triton", "triton-windows", "triton-nightly", "triton-rocm", "triton-xpu"),
+    *("pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu"),
+)
 # Of the nvidia- packages, these are CUDA's libraries. Others, such as nvidia-ml-py, have nothing to do with torch.
 _HELD = re.compile(
-    r"torch|(pytorch-)?triton(-windows|-nightly|-rocm|-xpu)?|cuda-toolkit"
+    f"torch|{'|'.join(TRITONS)}|cuda-toolkit"
     r"|nvidia-(cuda-.+|cu(blas|dnn|fft|file|rand|solver|sparse|sparselt)|nccl|nvjitlink|nvshmem|nvtx)(-cu\d+)?"
 )
-# One package, under several names.
-TRITONS = "triton", "triton-windows", "triton-nightly", "pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu"
 COMPANIONS = ("torchvision", "torchaudio", "xformers")  # each release of these is built for one of torch
 FLAG = "--change-torch"
 
 
 def held(installed: Mapping[str, str]) -> dict[str, str]:
-    """Their versions. Triton's stands under each of its names."""
+    """The installed packages that must stay, with their versions. Triton is listed under each of its names."""
     kept = {name: version for name, version in installed.items() if _HELD.fullmatch(name)}
     triton = next((kept[name] for name in TRITONS if name in kept), None)
     return (dict.fromkeys(TRITONS, triton) if triton else {}) | kept
