@@ -229,7 +229,7 @@ def _triton(torch: Torch) -> Checks:
     """torch.compile and a program's own Triton kernels need Triton's launcher. ninjaless's kernels do not."""
     if not importlib.util.find_spec("triton"):
         return
-    has_compiler = IS_WINDOWS or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_compiler = IS_WINDOWS or machine.has_compiler_for_triton()  # triton-windows brings its own
     has_headers = Path(torch.python_include, "Python.h").is_file()
     lacks = ["a C compiler"] * (not has_compiler) + ["Python.h"] * (not has_headers)
     if any(getattr(finder, "name", None) == "triton" for finder in sys.meta_path):  # the patch, waiting for its import

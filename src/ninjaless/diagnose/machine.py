@@ -158,6 +158,11 @@ def memory() -> int:
     return min(limits)
 
 
+def has_compiler_for_triton() -> bool:
+    """Triton looks in these places for the C compiler that builds its launchers."""
+    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+
+
 def processors() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

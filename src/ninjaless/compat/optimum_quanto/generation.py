@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import os
-import shutil
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ninjaless.compat import patching, triton
+from ninjaless.diagnose import machine
 
 
 def install(is_untouched: Callable[[], bool]) -> None:
@@ -24,11 +23,10 @@ def install(is_untouched: Callable[[], bool]) -> None:
 
 
 def _can_build_launchers() -> bool:
-    """`torch.compile` has an unpatched Triton build C. Where that would fail, a program must keep running eagerly."""
+    """Without our patch, Triton builds its launchers from C. Where that would fail, a program must stay eager."""
     if not importlib.util.find_spec("triton"):
         return False
     with contextlib.suppress(Exception):
         importlib.import_module("triton")  # which applies the patch, if one is waiting
-    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
-    return triton.is_patched() or bool(has_compiler and has_headers)
+    return triton.is_patched() or (machine.has_compiler_for_triton() and has_headers)
