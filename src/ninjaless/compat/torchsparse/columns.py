@@ -16,11 +16,11 @@ def look_doubtful(bounds: grid.Bounds, rival: int) -> bool:
 
 
 def are_swapped(coordinates: Tensor, rival: int) -> bool:
-    """Tells such coordinates from a large batch of flat samples. It waits for the GPU."""
+    """Whether `rival` is the real batch column, and this is no large batch of flat samples. It waits for the GPU."""
     batch, other = coordinates[:, 0], coordinates[:, rival]
     if other.any() and _ascends(other) and not _ascends(batch):  # collating puts the samples in order
         return True
-    # A surface runs on into the next slice of space, but a sample is no more like the next than like any other.
+    # Voxels have neighbours along an axis of space. Along the batch they have only as many as chance gives.
     samples = int(batch.max()) + 1
     across = coordinates.clone()
     across[:, 0] = (batch + samples // 2) % samples

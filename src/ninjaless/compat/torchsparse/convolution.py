@@ -38,8 +38,8 @@ def sites_of(input: BaseTensor) -> Sites:
 
 
 def _check_columns(input: BaseTensor, sites: Sites) -> None:
-    """The bounds come with the index. Telling more takes a sync, so only the first doubtful input is examined."""
-    rival = 3 if input.IS_BATCH_FIRST else 1
+    """Warn of columns in the other generation's order. That takes a sync, so only one doubtful input is examined."""
+    rival = 3 if input.IS_BATCH_FIRST else 1  # where the other generation's batch column would be in `sites`
     if input.stride != ONES or "columns" in warned or not columns.look_doubtful(sites.index.bounds, rival):
         return
     warned.add("columns")
@@ -52,7 +52,7 @@ def _check_columns(input: BaseTensor, sites: Sites) -> None:
 
 
 def applied_dilation(dilation: Any) -> tuple[int, ...]:
-    """No release applies it, so checkpoints were trained without."""
+    """Ones, unless the program asks for more: TorchSparse ignores dilation, so checkpoints were trained without."""
     steps = make_ntuple(dilation, 3)
     if steps == ONES or sys.modules["torchsparse.backends"].apply_dilation:
         return steps
@@ -101,7 +101,10 @@ def convolve(
 def remember(
     kmaps: dict[Any, Any], key: tuple[Any, ...], input: BaseTensor, output: BaseTensor, stencil: Stencil
 ) -> None:
-    """Keep what a transposed convolution needs to invert this one: with its output, and the latest for any other."""
+    """Keep what a transposed convolution needs to invert this one.
+
+    It goes with the output's coordinates. `kmaps` has the latest too, for inputs whose coordinates a program has made.
+    """
     place = {name: value for name, value in vars(input).items() if name in ("coords", "stride", "spatial_range")}
     coarse = output.known()
     coarse.origins[key] = origin = place, input.sites(), stencil
@@ -153,7 +156,7 @@ class BaseConv3d(torch.nn.Module):
         return shown + ", transposed=True" * self.transposed
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """The generations disagree on whether a lone tap has an axis."""
+        """A 1x1x1 kernel is `[in, out]` in some releases, and `[1, in, out]` in others."""
         stored = state_dict.get(f"{prefix}kernel")
         if stored is not None and by_tap(stored).shape == by_tap(self.kernel).shape:
             state_dict[f"{prefix}kernel"] = stored.reshape(self.kernel.shape)

@@ -28,7 +28,7 @@ class KnownCoords:
         return KnownCoords, ()
 
     def get(self, coords: Tensor) -> Known | None:
-        """Unless they have been edited since."""
+        """None if the tensor is new, or has been edited since it was added."""
         known = self._entries.get(id(coords))
         return known if known and known.version == version_of(coords) else None
 

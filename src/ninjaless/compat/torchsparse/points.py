@@ -44,7 +44,7 @@ def spcount(coords: Tensor, num: Any) -> Tensor:
 
 @untraced
 def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
-    sums = reductions.by_group(feats.to(torch.promote_types(feats.dtype, torch.float32)), coords, len(counts))
+    sums = reductions.by_group(reductions.precise(feats), coords, len(counts))
     return (sums / counts.clamp(min=1)[:, None] * (counts > 0)[:, None]).to(feats.dtype)
 
 

@@ -77,7 +77,7 @@ class BaseTensor(Container):
         return self._shared.get("coords") or self._shared.setdefault("coords", KnownCoords())
 
     def known(self, on_first_sight: Callable[[Any, Sites], None] | None = None) -> Known:
-        """Of this very coordinate tensor as it is now, so that a stale map is never used."""
+        """The sites of `coords`. They are made again if it was replaced or edited, so no stale map is used."""
         if torch.compiler.is_dynamo_compiling():
             raise RuntimeError("a TorchSparse convolution cannot be a part of a graph; drop fullgraph=True")
         table = self._known_coords()

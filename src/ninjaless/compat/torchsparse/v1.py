@@ -52,6 +52,11 @@ def _downsampled(
     tensor_stride: tuple[int, ...],
     dilation: tuple[int, ...] = ONES,
 ) -> Sites:
+    """A strided convolution's output cells, which are multiples of `stride * tensor_stride`.
+
+    Where the stride is 1 or the kernel's size, each voxel is rounded to one. Otherwise TorchSparse adds every tap's
+    offset to every voxel, and keeps the multiples from the lowest voxel up.
+    """
     index, period = sites.index, times(stride, tensor_stride)
     steps, lowest = index.coordinates.new_tensor([1, *period]), index.bounds[0][1:]
     if dilation != ONES or not all(step in (1, side) for step, side in zip(stride, size, strict=True)):
@@ -93,14 +98,14 @@ def conv3d(
     if size == stride == ONES:
         return convolution.pointwise(input, weight, bias)
     if transposed and stride != ONES:
-        return convolution.invert(
-            input, weight, bias, input.kmaps, (convolution.over(input.stride, stride), size, stride, dilation)
-        )
+        key = convolution.over(input.stride, stride), size, stride, dilation
+        return convolution.invert(input, weight, bias, input.kmaps, key)
     applied = convolution.applied_dilation(dilation)
     fine, stencil = convolution.sites_of(input), _stencil(size, times(input.stride, applied))
     if stride == ONES:
         return convolution.convolve(input, weight, bias, fine, fine, stencil, transposed)
-    coarse = fine.derive(rule := (size, stride, input.stride, applied), lambda: _downsampled(fine, *rule))
+    rule = size, stride, input.stride, applied
+    coarse = fine.derive(rule, lambda: _downsampled(fine, *rule))
     output = convolution.convolve(input, weight, bias, fine, coarse, stencil)
     output.move_to(coarse, times(input.stride, stride))
     convolution.remember(input.kmaps, (input.stride, size, stride, dilation), input, output, stencil)
@@ -132,7 +137,7 @@ class Conv3d(convolution.BaseConv3d):
 
 def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
     hashes = points.fnv_hash(coords, offsets, is_batch_first=False)
-    return (hashes >> 60 & 15) ^ (hashes & 2**60 - 1)
+    return (hashes >> 60 & 15) ^ (hashes & 2**60 - 1)  # these releases fold the top 4 bits into the lowest
 
 
 def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:

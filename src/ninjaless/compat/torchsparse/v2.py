@@ -63,10 +63,12 @@ def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
 
 
 class Window(NamedTuple):
+    """A convolution's geometry, with a number for each of x, y and z."""
+
     size: Numbers
     stride: Numbers
     padding: Numbers
-    dilation: Numbers = ONES  # as applied; the padding counts in taps
+    dilation: Numbers = ONES  # ones, unless `apply_dilation` is on. It multiplies the padding too.
 
     def stencil(self, padding: Numbers) -> Stencil:
         return utils.stencil_for(self.size, self.stride, times(padding, self.dilation), self.dilation)
@@ -78,18 +80,23 @@ class Window(NamedTuple):
         return size, self.stride, times(self.padding, self.dilation)
 
     def coarser(self, extents: Sequence[int]) -> Numbers:
+        """The size of a dense convolution's output. `finer` is that of a transposed one's."""
         return tuple((n + 2 * p - k) // s + 1 for n, k, s, p in zip(extents, *self.spans, strict=True))
 
     def finer(self, extents: Sequence[int]) -> Numbers:
         return tuple((n - 1) * s - 2 * p + k for n, k, s, p in zip(extents, *self.spans, strict=True))
 
     @property
-    def tiles(self) -> bool:
+    def only_divides(self) -> bool:
+        """Whether TorchSparse may find the output's cells by dividing the input's by the stride."""
         return all(step in (1, side) for step, side in zip(self.stride, self.spans[0], strict=True))
 
 
 def _windowed(sites: Sites, window: Window, out_extents: Numbers | None, taps: Stencil) -> Sites:
-    """The cells whose window holds a voxel and lies in range. With no range, the batch's greatest voxel sets one."""
+    """The output cells within `out_extents` whose window holds a voxel. With None, the highest voxel sets the extents.
+
+    `taps` is what the convolution will read. It serves only to warn of voxels that no output reads.
+    """
     low, high = (bound[1:] for bound in sites.index.bounds)
     first = [0, 0, 0]
     if settings.state.allow_negative_coordinates:
@@ -107,6 +114,7 @@ def _windowed(sites: Sites, window: Window, out_extents: Numbers | None, taps: S
 
 
 def _generated(sites: Sites, window: Window, out_extents: Numbers | None) -> Sites:
+    """The output cells of a generative layer: every tap of every input, moved into `out_extents` if outside."""
     cells = grid.read_by(sites.index.coordinates, window.stencil(utils.centred(window.size))).flatten(0, 1)
     if out_extents is not None:
         cells[:, 1:] = cells[:, 1:].clamp(min=0).minimum(cells.new_tensor(out_extents) - 1)
@@ -123,7 +131,7 @@ def spdownsample(
     downsample_mode: str = "spconv",
 ) -> Tensor:
     sites, window = SparseTensor(None, _coords).sites(), _window(kernel_size, stride, padding)
-    if window.tiles or downsample_mode == "minkowski":
+    if window.only_divides or downsample_mode == "minkowski":
         return sites.index.divided_by(window.stride).coordinates
     return _windowed(sites, window, _extents(spatial_range), window.stencil(window.padding)).coordinates
 
@@ -170,23 +178,24 @@ def conv3d(
     window = window._replace(dilation=convolution.applied_dilation(dilation))
     sites, extents = convolution.sites_of(input), _extents(input.spatial_range)
     centred = window.stencil(utils.centred(window.size))
-    is_fly = settings.geometry_mode("kmap_mode", config) == "hashmap_on_the_fly"
+    # In this mode, the default, the taps of a strided or even kernel start at the padding. Otherwise they are centred.
+    is_on_the_fly = settings.geometry_mode("kmap_mode", config) == "hashmap_on_the_fly"
     if transposed and generative:
-        extents = extents and window.finer(extents)
+        extents = window.finer(extents) if extents else None
         fine = sites.derive(("generated", window, extents), lambda: _generated(sites, window, extents))
-        # The taps point against the way that the cells were made, and checkpoints were trained so.
+        # TorchSparse reads through the mirror image of the taps that made the cells, and checkpoints rely on it.
         output = convolution.convolve(input, weight, bias, fine, sites, convolution.mirrored(centred), transposed=True)
         output.move_to(fine, convolution.over(input.stride, window.stride))
     elif window.stride == ONES:
-        extents = extents if transposed else extents and window.coarser(extents)
-        stencil = window.stencil((0, 0, 0)) if is_fly and math.prod(window.size) % 2 == 0 else centred
+        extents = window.coarser(extents) if extents and not transposed else extents
+        stencil = window.stencil((0, 0, 0)) if is_on_the_fly and math.prod(window.size) % 2 == 0 else centred
         output = convolution.convolve(input, weight, bias, sites, sites, stencil, transposed)
     else:
-        extents, stencil = (
-            extents and window.coarser(extents),
-            window.stencil(window.padding) if is_fly else centred,
-        )
-        if not is_fly and (window.tiles or settings.geometry_mode("downsample_mode", config) == "minkowski"):
+        extents = window.coarser(extents) if extents else None
+        stencil = window.stencil(window.padding) if is_on_the_fly else centred
+        if not is_on_the_fly and (
+            window.only_divides or settings.geometry_mode("downsample_mode", config) == "minkowski"
+        ):
             coarse = sites.derive(("divided", window.stride), lambda: sites.index.divided_by(window.stride))
         else:
             rule = "windowed", window, extents, settings.state.allow_negative_coordinates
@@ -194,7 +203,7 @@ def conv3d(
         output = convolution.convolve(input, weight, bias, sites, coarse, stencil)
         output.move_to(coarse, times(input.stride, window.stride))
         convolution.remember(caches.kmaps, (input.stride, window.size, window.stride, dilation), input, output, stencil)
-    output.spatial_range = extents and (input.spatial_range[0], *extents)  # type: ignore[index]
+    output.spatial_range = (input.spatial_range[0], *extents) if extents else None  # type: ignore[index]
     if generative or output.stride not in caches.cmaps:
         caches.cmaps[output.stride] = output.coords, output.spatial_range
     return output
@@ -217,9 +226,9 @@ class Conv3d(convolution.BaseConv3d):
         if generative and not transposed:
             raise ValueError("generative is True and transposed False; set transposed=True too")
         window = _window(kernel_size, stride, padding)
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, window.stride != ONES
-        )
+        keeps_lone_tap = window.stride != ONES
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, bias, transposed, keeps_lone_tap)
+        # TorchSparse ignores the given padding on an axis with an odd kernel and no stride.
         self.padding = tuple((k - 1) // 2 if k % 2 and s == 1 else p for k, s, p in zip(*window.spans, strict=True))
         self.generative, self._config = generative, config
 
