@@ -180,6 +180,12 @@ def unusual_tensors(device):
         assert_near(out, x @ matrix.T + layer.bias, 0.01)
 
 
+def unaligned_int8_weights(device):
+    codes = torch.ones(256 * 256 + 8, dtype=torch.int8, device=device)[8:].view(256, 256)
+    x, scales = (torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in ((4, 256), (256, 1)))
+    assert torch.ops.quanto.qbytes_mm(x, codes, scales).unique().tolist() == [256]
+
+
 def assignments(device):
     x = torch.randn(3, 256, device=device)
     for weights in ("qint4", "qint8", "qfloat8"):

@@ -23,7 +23,7 @@ def run(call, patched=True):
 
 def test_layers_under_the_patch(device):
     programs = "golden_cases layers training replaced_functions unusual_tensors assignments awq_and_marlin_layouts"
-    programs += " compiled_layers scales_changed_by_compiled_code"
+    programs += " compiled_layers scales_changed_by_compiled_code unaligned_int8_weights"
     only_on_a_gpu = ["data_parallel", "awq_and_marlin_tensors"] * (device == "cuda")
     run("\n".join(f"{program}({device!r})" for program in programs.split() + only_on_a_gpu))
 

@@ -39,6 +39,7 @@ def patch(quanto: Any) -> None:
     bits.dequantize = products.dequantize_or(bits.dequantize)
     library = _module("library.qbytes_mm")
     library.qbytes_mm = products.qbytes_mm_or(library.qbytes_mm)
+    library.qbytes_int8pack_mm = library.qbytes_mm  # torch's CPU kernel crashes on weights that are not aligned
     quanto.AbsmaxOptimizer.optimize = _without_underflow(quanto.AbsmaxOptimizer.optimize)
     quanto.QModuleMixin._replicate_for_data_parallel = updates.replicate
     for kind in (bits, bytes_):
