@@ -23,7 +23,7 @@ from tests.sparse.problems import convolve, weight_gradient
 
 DTYPES = torch.bfloat16, torch.float32
 WIDTHS = sorted({*range(16, 129, 16), *range(160, 513, 32), *range(640, 2049, 128)})  # aligned, so pipelined in full
-HEAD_DIMS = 16, 32, 64, 128, 256  # any other is padded to one of these, or takes the PyTorch path
+HEAD_DIMS = 16, 32, 64, 128, 192, 256  # any other has the configs of a wider one, or takes the PyTorch path
 WINDOWS = [(Axis(40, 3),) * 2, (Axis(48, 9),) * 2, (Axis(48, 21),) * 2, (Axis(48, 32, 16),) * 2, (Axis(5, 3),) * 3]
 
 
@@ -137,5 +137,5 @@ def test_the_quantized_cuda_kernels_fit(gpu):
     for format, outputs, inputs in itertools.product(list(FORMATS.values())[:3], WIDTHS[::3], WIDTHS[::2]):
         layout = Layout(format, outputs, inputs, group_size(format, inputs), outputs * inputs // format.planes)
         configs = [decode.decode_config(gpu, layout, rows) for rows in (1, 16, 32)]
-        configs += [hopper.hopper_config(gpu, layout, rows) for rows in (64, 256, 1024) if gpu.arch == 90]
+        configs += [hopper.hopper_config(gpu, layout, rows) for rows in (64, 256, 1024, 2000, 4608) if gpu.arch == 90]
         assert all(each is None or each.shared_memory(layout) <= gpu.shared_memory for each in configs)

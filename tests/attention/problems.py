@@ -200,3 +200,10 @@ def unfused_problem(seed, dtype, device="cpu", tokens=200, dims=(4, 12, 16, 24))
 
 FUSED = [neighborhood_problem, sliding_tile_problem]
 KINDS = [*FUSED, unfused_problem]
+
+
+def idle_rows_problem(dtype, device="cpu", batch=3, dim=40):
+    """Boxes of five frames leave rows idle, the bias's gradient goes through samples, and the panels are uneven."""
+    tensors = {name: torch.randn(batch, 5, 4, 6, 1, dim, device=device).to(dtype) for name in "qkv"}
+    settings = {"kernel_size": (5, 3, 3), "stride": (1,) * 3, "dilation": (1,) * 3, "is_causal": (False,) * 3}
+    return Problem("neighborhood_attention", tensors | {"bias": torch.randn(1, 9, 5, 5, device=device)}, settings)

@@ -41,6 +41,20 @@ def test_one_box_is_trusted_only_where_it_covers_every_block():
             assert not longer.one_box_suffices(own, widest - 1, inverse=True)
 
 
+def test_the_offsets_seen_are_those_of_all_blocks():
+    for small, own, (more, dilation) in itertools.product(small_axes(), [1, 5, 8], [(0, 1), (77, 2)]):
+        axis, offsets = small._replace(length=small.length + more, dilation=dilation), set()
+        for size in map(axis.group_size, range(dilation)):
+            offsets |= {end - query // own * own for query in range(size) for end in axis.keys_seen(query, size)}
+        assert axis.offsets_seen(own) == (min(offsets), max(offsets))
+
+
+def test_a_box_is_as_deep_as_a_window_that_spans_its_axis_unless_tma_copies_it():
+    pattern, config = Neighborhood((Axis(5, 5), Axis(90, 7), Axis(186, 7))), Config(64, 32, 4, 3)
+    assert pattern.box_shapes(config, inverse=False).own == (5, 2, 6)
+    assert math.prod(pattern.box_shapes(config._replace(uses_tma=True), inverse=False).own) == 64
+
+
 def test_boxes_of_queries_suit_the_borders():
     """A box 32 wide just covers the 31 queries that see 8 keys of the interior, and a border then takes two."""
     pattern = Neighborhood((Axis(30, 18), Axis(48, 24), Axis(80, 24)))

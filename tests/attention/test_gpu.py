@@ -15,7 +15,7 @@ from ninjaless.runtime.device import gpu_of
 from tests.accuracy import assert_as_good_as_pytorch, worst_row_error
 from tests.attention import reference
 from tests.attention.golden import golden_cases
-from tests.attention.problems import FUSED, KINDS, Problem, small_window_problem
+from tests.attention.problems import FUSED, KINDS, Problem, idle_rows_problem, small_window_problem
 
 pytestmark = pytest.mark.gpu
 
@@ -66,10 +66,15 @@ def test_small_window_kernel(seed):
         problem.check(gradients=seed < 6)
 
 
-@pytest.mark.parametrize(("dim", "dilation"), [(32, 1), (96, 1), (192, 1), (256, 1), (128, 2)])
+@pytest.mark.parametrize(("dim", "dilation"), [(32, 1), (72, 1), (96, 1), (160, 1), (192, 1), (256, 1), (128, 2)])
 def test_large_windows_on_the_portable_kernels(dim, dilation):
     settings = WINDOW | {"dilation": (1, dilation)}
     Problem("neighborhood_attention", dict(zip("qkv", randn(3, 1, 37, 50, 2, dim), strict=True)), settings).check()
+
+
+@pytest.mark.parametrize(("batch", "dim"), [(1, 48), (1500, 16)])
+def test_idle_rows_and_a_bias_gradient_over_many_samples(batch, dim):
+    idle_rows_problem(torch.float16, "cuda", batch, dim).check()
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (64, 128), (128, 128)])

@@ -5,7 +5,7 @@ import torch
 
 import ninjaless
 from ninjaless.attention.backends.flash.portable import Portable
-from tests.attention.problems import KINDS, Problem
+from tests.attention.problems import KINDS, Problem, idle_rows_problem
 from tests.compiling import planned_launches
 
 pytestmark = [
@@ -40,3 +40,13 @@ def test_wide_values_go_in_slices(kind, seed, monkeypatch):
     monkeypatch.setattr(Portable, "widest_value", lambda *_: 16)
     with ninjaless.force_path("triton"):
         kind(seed, torch.float32, tokens=40, dims=(40,)).check()
+
+
+@pytest.mark.parametrize("splits", [1, 5])
+def test_idle_rows_and_blocks_that_sum_the_bias_gradient_over_samples(splits, monkeypatch):
+    monkeypatch.setattr("ninjaless.attention.backends.flash.reductions._split_count", lambda *_: splits)
+    problem = idle_rows_problem(torch.float16, dim=40 if splits == 1 else 72)
+    (launch,) = planned_launches(80, problem.ours, problem.tensors)
+    assert launch.arguments[0].pattern.axes.t.own.extent.value == 5
+    with ninjaless.force_path("triton"):
+        problem.check()

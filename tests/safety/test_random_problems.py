@@ -42,7 +42,7 @@ def assert_spoils(result, clean, must, may):
 
 
 def attention_problem(variant, rng, device):
-    dtype, dims = DTYPES[variant % 3], (8, 32, 40, 64, 128)
+    dtype, dims = DTYPES[variant % 3], (8, 32, 40, 64, 72, 128)
     template = [
         lambda: attention.neighborhood_problem(variant // 4, dtype, tokens=64, dims=dims),
         lambda: attention.sliding_tile_problem(variant, dtype, dims=dims),

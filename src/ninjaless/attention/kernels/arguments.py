@@ -69,6 +69,7 @@ class Walk(NamedTuple):
     registers: tl.constexpr
     is_aligned: tl.constexpr
     panel_width: tl.constexpr
+    trims_panels: tl.constexpr
 
 
 class Triple(NamedTuple):

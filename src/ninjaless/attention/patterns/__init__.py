@@ -28,7 +28,9 @@ class Config(NamedTuple):
     warpgroups: int = 1
     registers: int | None = None  # a cap, per thread
     is_aligned: bool = False  # visited boxes start at multiples of their extents, as the 8-bit copies need
+    uses_tma: bool = False  # so every side of a box is a power of two
     panel_width: int = 0  # if not 0, each warp has whole rows of scores; see `kernels/portable/panels.py`
+    trims_panels: bool = False  # a head's second panel may be narrower than its first
 
 
 class WalkPlan(NamedTuple):

@@ -19,6 +19,7 @@ from ninjaless.runtime.arguments import Constant
 from ninjaless.runtime.plans import ONE, ceil_div, divisor
 
 _SHORT_AXIS = 32
+_WORTH_IDLE_ROWS = 0.85  # of the scores. Odd sides fit an image's edges worse, which a long axis' estimate leaves out.
 
 
 def _least(a: Any, b: Any) -> Any:
@@ -73,19 +74,28 @@ class Axis(NamedTuple):
         partners = self.queries_seeing if inverse else self.keys_seen
         return int(partners(min(origin + own, size) - 1, size)[1] - partners(origin, size)[0] // alignment * alignment)
 
+    def offsets_seen(self, own: int) -> tuple[int, int]:
+        """The half-open range of positions that any block of `own` queries sees, counted from its first."""
+        blocks = [
+            (self.keys_seen(origin, size)[0] - origin, self.keys_seen(min(origin + own, size) - 1, size)[1] - origin)
+            for size, origin in self._distinct_blocks(own)
+        ]
+        return min(low for low, _ in blocks), max(high for _, high in blocks)
+
+    def _distinct_blocks(self, own: int) -> Iterator[tuple[int, int]]:
+        """Each as its group's size and its origin. Between the borders, blocks repeat with the stride."""
+        count = ceil_div(2 * self.kernel, own) + self.stride + 1
+        for size in {self.group_size(), self.group_size(self.dilation - 1)}:
+            origins = range(0, size, own)
+            yield from ((size, origin) for origin in (*origins[:count], *origins[-count:]))
+
     def one_box_suffices(self, own: int, visited: int, inverse: bool, at_any_length: bool = False) -> bool:
         """Whether `visited` positions cover what any block of `own` visits."""
         if not inverse or self.kernel > visited:
             return self.reach(own) <= visited
         if at_any_length:
             return min(self.group_size(), own + 2 * (self.kernel + self.stride)) <= visited
-        # Windows crowd at the borders. Between those, blocks repeat with the stride.
-        blocks = ceil_div(2 * self.kernel, own) + self.stride + 1
-        for size in {self.group_size(), self.group_size(self.dilation - 1)}:
-            origins = range(0, size, own)
-            if any(self.span(size, origin, own, True) > visited for origin in (*origins[:blocks], *origins[-blocks:])):
-                return False
-        return True
+        return all(self.span(size, origin, own, True) <= visited for size, origin in self._distinct_blocks(own))
 
 
 class BoxShapes(NamedTuple):
@@ -180,7 +190,12 @@ class Neighborhood(NamedTuple):
         """The boxes that waste the least. Ties go to the longest x, along which tokens adjoin."""
         has_borders = inverse and self.volume >= SMALL_WINDOW and len(self.axes) > 1
         axes = tuple([_typical(axis, has_borders) for axis in self.three_axes])
-        return _box_shapes(axes, len(self.axes), config, inverse)
+        full = _box_shapes(axes, len(self.axes), config, inverse, has_idle_rows=False)
+        if config.uses_tma or config.is_aligned or self.volume >= SMALL_WINDOW:
+            return full
+        # A window that spans 5 frames wants a box of 5, such as 5x2x6, although 4 of its 64 rows are then idle.
+        loose = _box_shapes(axes, len(self.axes), config, inverse, has_idle_rows=True)
+        return loose if loose.scores_per_token < _WORTH_IDLE_ROWS * full.scores_per_token else full
 
     def walk(self, config: Config, buffers: Buffers, inverse: bool, heads_fastest: bool = False) -> WalkPlan:
         from ninjaless.attention.kernels.walks import boxes
@@ -246,13 +261,14 @@ def _typical(axis: Axis, has_borders: bool) -> Axis:
 
 
 @functools.lru_cache(maxsize=1024)
-def _box_shapes(axes: tuple[Axis, ...], rank: int, config: Config, inverse: bool) -> BoxShapes:
-    best = None
+def _box_shapes(axes: tuple[Axis, ...], rank: int, config: Config, inverse: bool, has_idle_rows: bool) -> BoxShapes:
+    counts = range(config.block_m, config.block_m * 7 // 8, -1) if has_idle_rows else [config.block_m]
+    owns, best = [each for count in counts for each in _factorings(count, rank)], None
     for own, stacked, visited in itertools.product(
-        *(_factorings(n, rank) for n in (config.block_m, config.warpgroups, config.block_n))
+        owns, _factorings(config.warpgroups, rank), _factorings(config.block_n, rank)
     ):
         sides = zip(axes, own, stacked, visited, strict=True)
-        pairs = math.prod(
+        pairs = (config.block_m / math.prod(own)) * math.prod(
             _pairs_on_axis(axis, extent * count, step, inverse, config.is_aligned)
             for axis, extent, count, step in sides
         )

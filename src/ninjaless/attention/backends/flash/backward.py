@@ -75,20 +75,20 @@ def prepare_two_passes(kernels: BackwardKernels, problem: Problem, sample: Buffe
     """The query's gradient, which also stores delta; then the keys'; then those that are reductions."""
     pattern, scoring, heads = problem.pattern, problem.scoring, Heads.of(sample, problem.scoring)
     future = sample._replace(delta=torch.empty_like(sample.lse, device="meta"))
-    launches = [_query_gradient.prepare(future, kernels, pattern, scoring)]
+    launches: list[Fill] = [_query_gradient.prepare(future, kernels, pattern, scoring)]
     if sample.key_grad is not None:
         config = kernels.config(gpu_of(sample.query.device), pattern, heads, Job.KEY_GRADIENTS)
         # Scoring twice costs less than sums that spill.
-        at_once = config.block_m * (heads.dim + heads.value_dim) <= _MOST_SUMS * 32 * config.warps
+        at_once = config.block_m * heads.channels <= _MOST_SUMS * 32 * config.warps
         passes = [future] if at_once else [future._replace(value_grad=None), future._replace(key_grad=None)]
         launches += [_key_gradients.prepare(each, kernels, pattern, scoring) for each in passes]
+    if sample.bias_grad is not None:
+        launches.append(reductions.prepare_bias_gradient(kernels.portable, problem, future))
 
     def fill(buffers: Buffers) -> None:
         working = buffers._replace(delta=torch.empty_like(buffers.lse))
         for launch in launches:
             launch(working)
-        if buffers.bias_grad is not None:
-            reductions.fill_bias_gradient(kernels.portable, problem, working)
         if buffers.additional_keys_grad is not None:
             reductions.fill_additional_gradients(kernels.portable, problem, working)
 

@@ -24,26 +24,32 @@ from ninjaless.runtime.device import Gpu
 from ninjaless.runtime.plans import INT32_LIMIT, Operand, Planned, has_aligned_rows
 
 _WRAP = 2**64 // RAGGED_LENGTH  # bytes
-# The registers are an average over the warpgroups and the producer's warp, which is allotted as many as a warpgroup.
+
+
+def _config(block_n: int, stages: int, warpgroups: int, registers: int) -> Config:
+    """The registers are an average over the warpgroups and the producer, which is allotted as many as one of them."""
+    return Config(64, block_n, 4, stages, warpgroups, registers, uses_tma=True)
+
+
 # Where only 64 tokens share a walk, a block has one warpgroup, and two or three blocks share an SM.
 _CONFIGS: dict[Job, Choices] = {
     Job.FORWARD: {
-        Config(64, 128, 4, 2, warpgroups=3, registers=128): 1,
-        Config(64, 128, 4, 3, warpgroups=2, registers=168): 1.15,
-        Config(64, 64, 4, 1, warpgroups=1, registers=80): 1.5,
+        _config(128, stages=2, warpgroups=3, registers=128): 1,
+        _config(128, stages=3, warpgroups=2, registers=168): 1.15,
+        _config(64, stages=1, warpgroups=1, registers=80): 1.5,
     },
     Job.QUERY_GRADIENT: {
-        Config(64, 128, 4, 2, warpgroups=2, registers=168): 1,
-        Config(64, 64, 4, 3, warpgroups=3, registers=128): 1.08,
-        Config(64, 64, 4, 2, warpgroups=1, registers=128): 1.4,
+        _config(128, stages=2, warpgroups=2, registers=168): 1,
+        _config(64, stages=3, warpgroups=3, registers=128): 1.08,
+        _config(64, stages=2, warpgroups=1, registers=128): 1.4,
     },
     Job.KEY_GRADIENTS: {
-        Config(64, 64, 4, 3, warpgroups=2, registers=168): 1,
-        Config(64, 64, 4, 2, warpgroups=1, registers=128): 1.4,
+        _config(64, stages=3, warpgroups=2, registers=168): 1,
+        _config(64, stages=2, warpgroups=1, registers=128): 1.4,
     },
-    Job.ALL_GRADIENTS: {Config(64, 64, 4, 3, warpgroups=2, registers=168): 1},
+    Job.ALL_GRADIENTS: {_config(64, stages=3, warpgroups=2, registers=168): 1},
 }
-_CONFIG_WITH_ROOM = Config(64, 64, 4, 3, warpgroups=2, registers=168)  # for a softcap's derivative, or dropout's hash
+_CONFIG_WITH_ROOM = _config(64, stages=3, warpgroups=2, registers=168)  # for a softcap's derivative or dropout's hash
 
 
 class Hopper:

@@ -51,18 +51,19 @@ class Job(Enum):
 class Heads(NamedTuple):
     """All that a rule may know of a call's tensors."""
 
-    dim: int  # padded, as it lies in shared memory
+    dim: int  # padded
     value_dim: int
     itemsize: int
     is_plain: bool  # with no bias, additional keys, softcap or dropout
+    channels: int  # of both dims, as the panels of the portable kernels hold them
 
     @classmethod
     def of(cls, buffers: Buffers, scoring: Scoring | None = None) -> Heads:
-        dims = padded_width(buffers.key.shape[-1]), padded_width(buffers.value.shape[-1])
+        dim, value_dim, itemsize = buffers.key.shape[-1], buffers.value.shape[-1], buffers.key.dtype.itemsize
         is_plain = buffers.bias is None and buffers.additional_keys is None
-        return cls(
-            *dims, buffers.key.dtype.itemsize, is_plain and not (scoring and (scoring.softcap or scoring.dropout))
-        )
+        is_plain &= not (scoring and (scoring.softcap or scoring.dropout))
+        held = trimmed_width if itemsize == 2 else padded_width
+        return cls(padded_width(dim), padded_width(value_dim), itemsize, is_plain, held(dim) + held(value_dim))
 
 
 class Kernels(Protocol):
@@ -109,13 +110,19 @@ def padded_width(width: int) -> int:
     return max(16, power_of_two_above(width))
 
 
+def trimmed_width(width: int) -> int:
+    """From 64 on, a second panel need only reach the next power of two."""
+    half = padded_width(width) // 2
+    return half + max(half // 4, power_of_two_above(width - half)) if half >= 64 else 2 * half
+
+
 def cheapest(choices: Choices, pattern: Pattern, job: Job) -> Config:
     return min(choices, key=lambda each: choices[each] * pattern.scores_per_token(each, job.owns_keys))
 
 
 def walk_argument(plan: WalkPlan, config: Config, inverse: bool) -> Walk:
     settings = inverse, config.block_m, config.block_n, config.warpgroups, config.stages, config.registers
-    last = constants(*settings, config.is_aligned, config.panel_width)
+    last = constants(*settings, config.is_aligned, config.panel_width, config.trims_panels)
     return Walk._make((*constants(*plan.functions), plan.arguments, plan.dropout, *last))
 
 

@@ -42,7 +42,7 @@ class Portable:
         return tensor.stride(-1) == 1
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
-        chosen = sizes(gpu, pattern, heads, job)
+        chosen = sizes(gpu, pattern, heads, job)._replace(trims_panels=heads.itemsize == 2)  # float32 would spill
         is_tall = 1 < chosen.warps <= chosen.block_m // 16 and max(heads.dim, heads.value_dim) <= 2 * chosen.block_m
         in_rows = gpu.has_only_mma_sync and heads.itemsize == 2 and is_tall
         return chosen._replace(panel_width=chosen.block_m) if in_rows else chosen
@@ -82,16 +82,15 @@ def sizes(gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
     widest = max(heads.dim, heads.value_dim)
     is_small, is_tuned = pattern.volume < SMALL_WINDOW, gpu.arch == 90 and heads.is_plain
     if gpu.has_only_mma_sync and heads.itemsize == 2 and widest <= 128 and job in tables.MMA_SYNC_LARGE:
-        by_width = (tables.MMA_SYNC_SMALL if is_small else tables.MMA_SYNC_LARGE)[job]
-        measured = next(each for width, each in by_width.items() if widest <= width)
+        measured = _first_for(widest, (tables.MMA_SYNC_SMALL if is_small else tables.MMA_SYNC_LARGE)[job])
         return plans.cheapest(
             {each: cost for each, cost in measured.items() if _keeps_busy(gpu, each, heads, job)}, pattern, job
         )
     if widest > 128 and heads.itemsize == 2 and is_tuned and not is_small and job in tables.WIDE_HEADS:
-        return plans.cheapest(tables.WIDE_HEADS[job], pattern, job)
+        return plans.cheapest(_first_for(heads.channels, tables.WIDE_HEADS[job]), pattern, job)
     choices: Choices
     if heads.itemsize == 4 and job in tables.FLOAT32:
-        choices = next(each for most, each in tables.FLOAT32[job].items() if heads.dim + heads.value_dim <= most)
+        choices = _first_for(heads.channels, tables.FLOAT32[job])
         if is_tuned and not is_small:
             choices = tables.FLOAT32_LARGE_WINDOWS.get((heads.dim, heads.value_dim), {}).get(job, choices)
     elif heads.itemsize == 4 or widest > 128:
@@ -99,8 +98,7 @@ def sizes(gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
             {Config(64, 32, 4, 2): 1, Config(32, 32, 2, 2): 1.2} if job is Job.FORWARD else {Config(32, 32, 4, 2): 1}
         )
     elif is_small or is_tuned:
-        by_width = (tables.SMALL_WINDOWS if is_small else tables.LARGE_WINDOWS)[job]
-        choices = next(configs for width, configs in by_width.items() if widest <= width)
+        choices = _first_for(widest, (tables.SMALL_WINDOWS if is_small else tables.LARGE_WINDOWS)[job])
     else:  # the configs for narrow heads have no registers to spare
         choices = tables.LARGE_WINDOWS[job][128]
     memory = mma_sync_memory if gpu.has_only_mma_sync else _shared_memory
@@ -108,6 +106,10 @@ def sizes(gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
     chosen = plans.cheapest(fitting, pattern, job) if fitting else _SMALLEST
     # A cap on registers lets more blocks share an SM. Other cards and longer kernels would spill under it.
     return chosen if is_tuned else chosen._replace(registers=None)
+
+
+def _first_for(width: int, by_widest: Mapping[int, Choices]) -> Choices:
+    return next(choices for widest, choices in by_widest.items() if width <= widest)
 
 
 def _decoding_config(gpu: Gpu, pattern: Band, heads: Heads) -> Config:
@@ -129,6 +131,8 @@ def mma_sync_memory(config: Config, heads: Heads, job: Job) -> int:
     """
     both, per_query = heads.dim + heads.value_dim, 8 if job is Job.KEY_GRADIENTS else 0  # its lse and delta
     own = config.block_m * (heads.dim if job is Job.FORWARD else both) * heads.itemsize
+    if job is Job.REDUCTION:  # the bias's gradient loads both sides at each step
+        own *= config.stages
     scores = config.block_m * config.block_n
     room = 0 if heads.is_plain else 4 * scores
     if heads.itemsize == 4:  # each operand is split in two
@@ -147,7 +151,8 @@ def _keeps_busy(gpu: Gpu, config: Config, heads: Heads, job: Job) -> bool:
 def _shared_memory(config: Config, heads: Heads, job: Job) -> int:
     """A looser bound than `mma_sync_memory`, which also holds where operands wait in shared memory for wgmma."""
     both = heads.dim + heads.value_dim
-    elements = config.block_m * (heads.dim if job is Job.FORWARD else both) + config.stages * config.block_n * both
+    own = heads.dim if job is Job.FORWARD else both * config.stages if job is Job.REDUCTION else both
+    elements = config.block_m * own + config.stages * config.block_n * both
     copies = 2 if heads.itemsize == 4 and config.block_m >= 64 else 1  # for wgmma, float32 operands are split in two
     if heads.itemsize == 4 and copies == 1 and job is Job.FORWARD:
         elements += config.block_m * heads.dim  # Triton 3.8 takes up to this much more

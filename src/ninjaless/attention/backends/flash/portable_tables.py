@@ -20,7 +20,7 @@ SMALL_WINDOWS: dict[Job, dict[int, Choices]] = {
         64: {Config(64, 32, 4, 3): 1, Config(16, 32, 1, 2): 2.3},
         128: {Config(64, 32, 4, 3): 1},
     },
-    Job.REDUCTION: {128: {Config(64, 32, 4, 2): 1}},
+    Job.REDUCTION: {32: {Config(64, 32, 4, 3): 1}, 128: {Config(64, 32, 4, 2): 1}},
     Job.UNFUSED: {128: {Config(16, 32, 1, 3): 1, Config(64, 32, 4, 3): 0.7}},
 }
 LARGE_WINDOWS: dict[Job, dict[int, Choices]] = {
@@ -38,10 +38,17 @@ LARGE_WINDOWS: dict[Job, dict[int, Choices]] = {
     Job.UNFUSED: {128: {Config(64, 32, 4, 3): 1}},
 }
 # Large windows and head dims over 128, in 16 bits. Only Hopper's tensor cores leave the registers to the sums.
-WIDE_HEADS: dict[Job, Choices] = {
-    Job.FORWARD: {Config(128, 64, 8, 2): 1, Config(64, 32, 4, 2): 1.3},
-    Job.QUERY_GRADIENT: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.6},
-    Job.KEY_GRADIENTS: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.4},
+# The inner key is the most `Heads.channels`.
+WIDE_HEADS: dict[Job, dict[int, Choices]] = {
+    Job.FORWARD: {
+        384: {Config(128, 64, 8, 3): 1, Config(64, 32, 4, 2): 1.3},
+        512: {Config(128, 64, 8, 2): 1, Config(64, 32, 4, 2): 1.3},
+    },
+    Job.QUERY_GRADIENT: {
+        384: {Config(128, 64, 8, 2): 1, Config(64, 32, 4, 2): 1.15},
+        512: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.6},
+    },
+    Job.KEY_GRADIENTS: {512: {Config(128, 32, 8, 3): 1, Config(64, 32, 4, 2): 1.4}},
 }
 # Float32 takes three TF32 products, so twice the registers for its operands and for its sums. Small blocks keep those
 # from spilling. The inner key is the largest sum of head dim and value dim.

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ninjaless.attention.backends import Problem, Scoring
+from ninjaless.attention.backends import Fill, Problem, Scoring
 from ninjaless.attention.backends.flash.plans import Arguments, Heads, Job, Kernels, walk_argument
 from ninjaless.attention.buffers import Buffers
 from ninjaless.attention.kernels.arguments import Splits, Triple
-from ninjaless.attention.patterns import Config, Extents, Pattern
-from ninjaless.attention.patterns.neighborhood import Neighborhood
+from ninjaless.attention.patterns import Extents, Pattern
+from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.runtime.arguments import Constant, Launch
 from ninjaless.runtime.device import Gpu, gpu_of
 from ninjaless.runtime.plans import Planned, ceil_div, divisor
@@ -71,56 +73,90 @@ def _additional_gradients(gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern:
     return Launch(additional_gradients, batch * heads * split_count * key_blocks, arguments, kernels.options(a.config))
 
 
-class _KeyBoxes(NamedTuple):
-    """Where `bias_gradient_tiles` puts its boxes of keys on each axis: enough of them to reach every offset."""
+class _Shifts(NamedTuple):
+    """On one axis, where `bias_gradient_tiles` puts its boxes of keys, counted from a box's first query."""
 
-    own: Extents
-    visited: Extents
-    first: list[int]
-    counts: list[int]
+    first: int
+    places: int
 
     @classmethod
-    def of(cls, pattern: Neighborhood, config: Config) -> _KeyBoxes:
-        shapes, first, counts = pattern.box_shapes(config, inverse=False), [], []
-        for axis, queries, keys in zip(pattern.three_axes, shapes.own, shapes.visited, strict=True):
-            half = axis.kernel // 2  # a box starts where an inner block's window does, so those need the fewest
-            first.append(-half - ceil_div(axis.kernel - 1 - half, keys) * keys)
-            counts.append(ceil_div(queries + axis.kernel - 1 - first[-1], keys))
-        return cls(shapes.own, shapes.visited, first, counts)
+    def of(cls, axis: Axis, own: int, visited: int, is_ragged: bool) -> _Shifts:
+        """Enough to reach every key that a box sees. One starts where an inner box's keys do, so those need fewest."""
+        low, high = (1 - axis.kernel, own + axis.kernel - 1) if is_ragged else axis.offsets_seen(own)
+        inner = max(-(axis.kernel // 2), low)
+        first = inner - ceil_div(inner - low, visited) * visited
+        return cls(first, ceil_div(high - first, visited))
 
 
-def fill_bias_gradient(kernels: Kernels, problem: Problem, buffers: Buffers) -> None:
+def prepare_bias_gradient(kernels: Kernels, problem: Problem, sample: Buffers) -> Fill:
     pattern = cast(Neighborhood, problem.pattern)  # a bias goes by the offset within a window
-    query, heads = buffers.query, buffers.query.shape[-2]
-    config = kernels.config(gpu_of(query.device), pattern, Heads.of(buffers), Job.REDUCTION)
-    own, visited, first, counts = _KeyBoxes.of(pattern, config)
-    splits = _split_count(query, heads * math.prod(counts), ceil_div(math.prod(query.shape[:-2]), math.prod(own)))
-    tiles = query.new_empty((splits, heads, *counts, *own, *visited), dtype=torch.float32)
-    _bias_gradient_tiles(buffers._replace(bias_grad=tiles), kernels, pattern, problem.scoring)
+    config = kernels.config(gpu_of(sample.query.device), pattern, Heads.of(sample), Job.REDUCTION)
+    own, _, visited, _ = pattern.box_shapes(config, inverse=False)
+    axes, (batch, *_, heads, _) = pattern.three_axes, sample.query.shape
+    shifts = tuple([_Shifts.of(*each, pattern.is_ragged) for each in zip(axes, own, visited, strict=True)])
+    boxes = math.prod([axis.dilation * ceil_div(axis.group_size(), side) for axis, side in zip(axes, own, strict=True)])
+    boxes, samples = (batch * boxes, 1) if pattern.is_ragged else (boxes, batch)
+    counts = [each.places for each in shifts]
+    splits = _split_count(sample.query, heads * math.prod(counts), boxes * samples)
+    box_splits = min(splits, boxes)
+    shape = splits // box_splits * box_splits, heads, *counts, config.block_m, config.block_n
+    future = sample._replace(bias_grad=torch.empty(shape, dtype=torch.float32, device="meta"))
+    shares = boxes, box_splits, samples, splits // box_splits
+    launch = _bias_gradient_tiles.prepare(future, kernels, pattern, problem.scoring, shifts, shares)
+    fold = _folding(axes, own, visited, shifts)
 
-    # Lay each axis' boxes end to end: [head, *query, *key]. One offset is then a diagonal.
-    joined = tiles.sum(0).permute(0, 4, 5, 6, 1, 7, 2, 8, 3, 9).contiguous()
-    head_stride, *strides = joined.view(heads, *own, *(c * v for c, v in zip(counts, visited, strict=True))).stride()
-    query_strides, key_strides = strides[:3], strides[3:]
-    kernel = [axis.kernel for axis in pattern.three_axes]
-    diagonals = joined.as_strided(
-        (heads, *(2 * size - 1 for size in kernel), *own),
-        (head_stride, *key_strides, *map(sum, zip(query_strides, key_strides, strict=True))),
-        sum((1 - size - start) * stride for size, start, stride in zip(kernel, first, key_strides, strict=True)),
-    )
-    buffers.bias_grad.copy_(diagonals.sum((-3, -2, -1)).view(buffers.bias_grad.shape))
+    def fill(buffers: Buffers) -> None:
+        tiles = buffers.query.new_empty(shape, dtype=torch.float32)
+        launch(buffers._replace(bias_grad=tiles))
+        buffers.bias_grad.copy_(fold(tiles).view(buffers.bias_grad.shape))
+
+    return fill
+
+
+def _folding(
+    axes: Sequence[Axis], own: Extents, visited: Extents, shifts: Sequence[_Shifts]
+) -> Callable[[Tensor], Tensor]:
+    """From the kernel's tiles to [head, *offsets]. In a table of [head, *query, *key], an offset is a diagonal."""
+    # On each axis the keys run from the lowest offset of the first query, or from the first box if that is lower.
+    starts = [min(1 - axis.kernel, each.first) for axis, each in zip(axes, shifts, strict=True)]
+    sides = list(zip(axes, own, visited, shifts, starts, strict=True))
+    keys = [max(queries + a.kernel - 1, s.first + s.places * step) - start for a, queries, step, s, start in sides]
+    head, *strides = torch.empty(1, *own, *keys, device="meta").stride()
+    by_query, by_key = strides[:3], strides[3:]
+    by_box, by_diagonal = list(map(operator.mul, visited, by_key)), list(map(operator.add, by_query, by_key))
+    first_box = sum(map(operator.mul, [s.first - start for *_, s, start in sides], by_key))
+    first_offset = sum(map(operator.mul, [1 - axis.kernel - start for axis, *_, start in sides], by_key))
+    offsets = [2 * axis.kernel - 1 for axis in axes]
+
+    def fold(tiles: Tensor) -> Tensor:
+        _, heads, *counts, _, _ = tiles.shape
+        table, tiles = tiles.new_zeros(heads * head), tiles[..., : math.prod(own), :]
+        boxes = table.as_strided((heads, *counts, *own, *visited), (head, *by_box, *by_query, *by_key), first_box)
+        torch.sum(tiles.view(-1, *boxes.shape), 0, out=boxes)
+        return table.as_strided((heads, *offsets, *own), (head, *by_key, *by_diagonal), first_offset).sum((-3, -2, -1))
+
+    return fold
 
 
 @Planned
 def _bias_gradient_tiles(
-    gpu: Gpu, buffers: Buffers, kernels: Kernels, pattern: Neighborhood, scoring: Scoring
+    gpu: Gpu,
+    buffers: Buffers,
+    kernels: Kernels,
+    pattern: Neighborhood,
+    scoring: Scoring,
+    shifts: Sequence[_Shifts],
+    shares: Sequence[int],
 ) -> Launch:
-    """The gradient is [splits, heads, *counts, *own, *visited]."""
-    from ninjaless.attention.kernels.portable.bias_gradient import Shifts, bias_gradient_tiles
+    """The gradient is [splits, heads, *shifts, rows, columns]."""
+    from ninjaless.attention.kernels.portable.bias_gradient import Shares, Shifts, bias_gradient_tiles
 
     a, tiles = Arguments(gpu, buffers, kernels, pattern, scoring, Job.REDUCTION), buffers.bias_grad
-    plan, boxes = pattern.walk(a.config, buffers, False, heads_fastest=True), _KeyBoxes.of(pattern, a.config)
-    shifts, (splits, heads) = Triple(*map(Shifts, boxes.first, map(divisor, boxes.counts))), tiles.shape[:2]
-    walk = walk_argument(plan, a.config, False), shifts, divisor(splits), plan.programs // heads
-    arguments = *walk, a.queries, a.keys, a.bias, a.heads_per_key, a.scale, tiles.pointer(4)
+    walk = walk_argument(pattern.walk(a.config, buffers, False, heads_fastest=True), a.config, False)
+    boxes, box_splits, *samples = shares
+    work = (
+        Triple(*[Shifts(first, divisor(places)) for first, places in shifts]),
+        Shares(boxes, divisor(box_splits), *samples),
+    )
+    arguments = walk, *work, a.queries, a.keys, a.bias, a.heads_per_key, a.scale, tiles.pointer(4)
     return Launch(bias_gradient_tiles, math.prod(tiles.shape[:5]), arguments, kernels.options(a.config))

@@ -145,7 +145,7 @@ def _with_peaks(products: gl.tensor, scales: gl.tensor, exists: gl.tensor) -> Sc
 
 @gluon.jit
 def _weight_codes(scores: Scores, maximum: gl.tensor) -> gl.tensor:
-    # Under these bounds a hidden pair would get a weight, and over them the sum below would lose its units digit.
+    # Below 2**-24 a hidden pair would get a weight, and above 8 the sum that follows would lose its units digit.
     # Neither shows: all scores are then within 0.02 of each other, or the highest has all the weight.
     slopes = gl.minimum(gl.maximum(8 * scores.scales, 2**-24), 8.0)
     offsets = _TOP_CODE + 8 * (scores.highest - maximum) - scores.peaks * slopes

@@ -128,7 +128,7 @@ def _pooled_before(rings: Rings, step: gl.tensor) -> Shared:
 
 @gluon.jit
 def _end_step(rings: Rings, step: gl.tensor, share: gl.tensor, units: gl.tensor, warpgroup: gl.constexpr) -> None:
-    """Hand over the last step's share and this step's dS. Before the first step there is none, and nothing reads it."""
+    """Hand over the last step's share and this step's dS. At step 0 there is no share, and nothing reads it."""
     if rings.share.tiles.dtype.is_int():
         share *= units[:, None]
         share = gl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,r", [share], gl.int32, True, 1)

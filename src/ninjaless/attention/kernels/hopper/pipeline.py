@@ -35,7 +35,7 @@ def accumulator_layout(width: int, registers: int = 128) -> gl.NVMMADistributedL
 
 @gluon.jit
 def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
-    """Pass all of them on. Triton would reuse an idle one's memory, over which the hardware may yet write it back."""
+    """Keep each in use to the end: Triton would reuse an idle one's memory while the hardware may still write to it."""
     made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(count):
         mbarrier.init(made.index(index), arrivals)

@@ -113,7 +113,7 @@ def _as_row(per_query: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _no_gradients(count: tl.constexpr, grads: Keys) -> Keys:
+def _zero_gradients(count: tl.constexpr, grads: Keys) -> Keys:
     key = tl.zeros([count, grads.key.padded_width], tl.float32)
     return Keys(key, tl.zeros([count, grads.value.padded_width], tl.float32))
 
@@ -167,7 +167,7 @@ def additional_gradients(
     ours = line(key_block * splits.block_m, additional_count(additional, batch), rows)
     k, v = load(additional.key, batch, key_head, ours), load(additional.value, batch, key_head, ours)
 
-    totals = _no_gradients(splits.block_m, grads)
+    totals = _zero_gradients(splits.block_m, grads)
     first = split * splits.split_length
     end = tl.minimum(first + splits.split_length, splits.length)
     for position in range(first, end, splits.block_n):

@@ -12,6 +12,23 @@ from ninjaless.attention.kernels.arguments import Rows, Triple, Walk
 from ninjaless.attention.kernels.rows import addresses, distance
 from ninjaless.attention.kernels.walks.boxes import Axis, Block, Span, offsets_on, own_box, visible, visited_box
 from ninjaless.attention.kernels.walks.window import keys_seen
+from ninjaless.runtime.device import INTERPRETING
+
+_INTERPRETING = tl.constexpr(INTERPRETING)
+_LOAD_16, _LOAD_32 = (tl.constexpr(f"mov.b{bits} $0, $3; @$2 ld.global.nc.b{bits} $0, [$1];") for bits in (16, 32))
+
+
+@triton.jit
+def _look_up(entries: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    """Straight into the registers of the threads that hold the scores. `tl.load` would go through shared memory."""
+    hidden = tl.full(entries.shape, float("-inf"), tl.float32).to(entries.dtype.element_ty)
+    operands = entries.to(tl.int64), seen, hidden
+    if _INTERPRETING:
+        return tl.load(entries, seen, hidden)
+    elif hidden.dtype == tl.float32:
+        return tl.inline_asm_elementwise(_LOAD_32, "=r,l,b,r", operands, hidden.dtype, True, 1)
+    else:
+        return tl.inline_asm_elementwise(_LOAD_16, "=h,l,b,h", operands, hidden.dtype, True, 1)
 
 
 @triton.jit
@@ -39,8 +56,7 @@ def add_bias(
     ours = distance(_own_positions(bounds), bias.tokens)[:, None]
     theirs = distance(_visited_positions(walk, cursor, columns), bias.tokens)[None, :]
     entries = bias.data + (block.head * bias.head + center) + (ours - theirs if walk.inverse else theirs - ours)
-    seen = visible(walk, bounds, cursor, columns)
-    return tl.where(seen, scores + tl.load(entries, seen).to(tl.float32), float("-inf"))
+    return scores + _look_up(entries, visible(walk, bounds, cursor, columns)).to(tl.float32)
 
 
 @triton.jit

@@ -28,13 +28,13 @@ class Shifts(NamedTuple):
     places: Divisor
 
 
-@triton.jit
-def score_gradients(
-    scores: tl.tensor, normalizer: tl.tensor, delta: tl.tensor, out_grad: tl.tensor, v: tl.tensor, scale: Scale
-) -> tl.tensor:
-    """dS, with a row for each query."""
-    weights = recompute_weights(scores, normalizer[:, None], scale)
-    return weights * (row_products(out_grad, v) - delta[:, None])
+class Shares(NamedTuple):
+    """A head's boxes of queries, as so many that lie alike in each of so many samples. Blocks share out both."""
+
+    boxes: tl.tensor
+    box_splits: Divisor
+    samples: tl.tensor
+    sample_splits: tl.tensor
 
 
 @triton.jit
@@ -59,8 +59,7 @@ def _clipped_edge(axis: Axis, span: Span, position: tl.tensor, columns: tl.tenso
 def bias_gradient_tiles(
     walk: Walk,
     shifts: Triple,
-    splits: Divisor,
-    blocks_per_head: tl.tensor,
+    shares: Shares,
     queries: Queries,
     keys: Keys,
     bias: Rows,
@@ -73,10 +72,11 @@ def bias_gradient_tiles(
     program, y = _shift(walk.pattern.axes.y, shifts.y, program)
     program, t = _shift(walk.pattern.axes.t, shifts.t, program)
     split, head = divide(program, walk.pattern.inner_heads)
+    sample_split, box_split = divide(split, shares.box_splits)
     key_head = divide(head, heads_per_key)[0]
 
     total = tl.zeros([walk.block_m, walk.block_n], tl.float32)
-    for index in range(split, blocks_per_head, splits.value):
+    for index in range(box_split, shares.boxes, shares.box_splits.value):
         block = walk.locate(walk, index * walk.pattern.inner_heads.value + head)
         cursor = Triple(block.t.origin + t, block.y.origin + y, block.x.origin + x)
         overlaps = _overlaps(walk.pattern.axes.t, block.t, cursor.t) & _overlaps(walk.pattern.axes.y, block.y, cursor.y)
@@ -87,16 +87,15 @@ def bias_gradient_tiles(
                 _clipped_edge(walk.pattern.axes.y, block.y, cursor.y, columns),
                 _clipped_edge(walk.pattern.axes.x, block.x, cursor.x, columns),
             )
-            q, k = load(queries.query, block.batch, head, ours), load(keys.key, block.batch, key_head, theirs)
-            total += score_gradients(
-                add_bias(
-                    walk, block, walk.row_bounds(walk, block, 0, rows), cursor, columns, bias, raw_scores(q, k, scale)
-                ),
-                load_normalizer(queries.lse, block.batch, head, ours),
-                load_delta(queries.delta, block.batch, head, ours),
-                load(queries.out_grad, block.batch, head, ours),
-                load(keys.value, block.batch, key_head, theirs),
-                scale,
-            )
+            bounds = walk.row_bounds(walk, block, 0, rows)
+            biases = add_bias(walk, block, bounds, cursor, columns, bias, tl.zeros_like(total))
+            # With the mask and the bias known, this loop has no branch, so Triton prefetches its loads.
+            for sample in tl.range(sample_split, shares.samples, shares.sample_splits, num_stages=walk.stages):
+                batch = block.batch + sample
+                q, k = load(queries.query, batch, head, ours), load(keys.key, batch, key_head, theirs)
+                out_grad, v = load(queries.out_grad, batch, head, ours), load(keys.value, batch, key_head, theirs)
+                scores = raw_scores(q, k, scale) + biases
+                weights = recompute_weights(scores, load_normalizer(queries.lse, batch, head, ours)[:, None], scale)
+                total += weights * (row_products(out_grad, v) - load_delta(queries.delta, batch, head, ours)[:, None])
     tile = tiles + tl.program_id(0).to(tl.int64) * (walk.block_m * walk.block_n)
     tl.store(tile + rows[:, None] * walk.block_n + columns[None, :], total)

@@ -4,6 +4,8 @@ The softmax stays within a warp only if each warp has whole rows of every produc
 
 - No product is wider than tall. So a head that is wider than `walk.panel_width` is taken in halves.
 - It can trace each product to the next, which it cannot through a mask's branch. `traceable` leaves it a route.
+
+Panels also save padding. A tile's side is a power of two, but with `walk.trims_panels` a head of 96 is 64 and 32.
 """
 
 from __future__ import annotations
@@ -18,8 +20,14 @@ from ninjaless.attention.kernels.rows import Box, load_channels, store_channels
 
 @triton.jit
 def _channels(walk: Walk, rows: Rows) -> tl.tuple:
-    if walk.panel_width > 0 and rows.padded_width > walk.panel_width:
-        return tl.arange(0, rows.padded_width // 2), tl.arange(rows.padded_width // 2, rows.padded_width)
+    half: tl.constexpr = rows.padded_width // 2
+    is_trimmed: tl.constexpr = walk.trims_panels and half >= 64
+    if is_trimmed and rows.width <= half + half // 4:
+        return tl.arange(0, half), tl.arange(half, half + half // 4)
+    elif is_trimmed and rows.width <= half + half // 2:
+        return tl.arange(0, half), tl.arange(half, half + half // 2)
+    elif walk.panel_width > 0 and rows.padded_width > walk.panel_width:
+        return tl.arange(0, half), tl.arange(half, rows.padded_width)
     else:
         return (tl.arange(0, rows.padded_width),)
 
@@ -27,8 +35,8 @@ def _channels(walk: Walk, rows: Rows) -> tl.tuple:
 @triton.jit
 def zero_panels(walk: Walk, rows: Rows) -> tl.tuple:
     channels = _channels(walk, rows)
-    zeros = tl.zeros([walk.block_m, channels[0].shape[0]], tl.float32)
-    return (zeros, zeros) if len(channels) == 2 else (zeros,)
+    first = tl.zeros([walk.block_m, channels[0].shape[0]], tl.float32)
+    return (first, tl.zeros([walk.block_m, channels[1].shape[0]], tl.float32)) if len(channels) == 2 else (first,)
 
 
 @triton.jit

@@ -118,7 +118,7 @@ def _sequence_holding(walk: Walk, block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _keys_in_use(walk: Walk, slot: Interval, sequence: tl.tensor) -> tuple[Interval, tl.tensor]:
-    """And where they would end, had all that were appended found room."""
+    """The keys in use, and where they would end if every appended key had found room."""
     low, high, end = slot.low, slot.high, slot.high
     if walk.pattern.key_starts.data is not None:
         low += bounded_entry(walk.pattern.key_starts, sequence, 0, slot.high - slot.low)

@@ -130,7 +130,10 @@ def locate_box(walk: Walk, program: tl.tensor) -> Block:
     x, x_steps = _place(walk, walk.pattern.axes.x, 0, batch, x_digits)
     y, y_steps = _place(walk, walk.pattern.axes.y, 1, batch, y_digits)
     t, t_steps = _place(walk, walk.pattern.axes.t, 2, batch, t_digits)
-    return Block(batch, inner_head + outer_head, t_steps * y_steps * x_steps, t, y, x)
+    steps = t_steps * y_steps * x_steps
+    if walk.pattern.lengths.data is None:  # a way round the loop can make ptxas wait for each product in it
+        tl.assume(steps > 0)
+    return Block(batch, inner_head + outer_head, steps, t, y, x)
 
 
 @triton.jit
@@ -160,7 +163,11 @@ def own_box(walk: Walk, block: Block, warpgroup: tl.constexpr, rows: tl.tensor) 
     t = _own_edge(walk.pattern.axes.t, block.t, warpgroup, rows)
     y = _own_edge(walk.pattern.axes.y, block.y, warpgroup, rows)
     x = _own_edge(walk.pattern.axes.x, block.x, warpgroup, rows)
-    return join(t, y, x)
+    box = join(t, y, x)
+    tokens: tl.constexpr = walk.pattern.axes.t.own.extent * walk.pattern.axes.t.own.pitch
+    if tokens < walk.block_m:  # the last rows are idle
+        box = Box(box.corner, box.offsets, box.real & (rows < tokens), box.end)
+    return box
 
 
 @triton.jit
