@@ -44,6 +44,8 @@ def test_decode(arch, needs_nvrtc):
         (86, Problem("int4", 1, 4096, 4096, group=128, zero_points=True), ["decode"]),
         (86, Problem("int8", 256, 14336, 512, group=128, zero_points=True), ["tiled_matmul"]),
         (90, Problem("float8_e4m3fn", 64, 4096, 4096, group=128), ["hopper_matmul"]),
+        (90, Problem("int8", 4608, 3072, 3072), ["hopper_matmul"]),
+        (90, Problem("int4", 1500, 4096, 4096), ["dequantize"]),
         (89, Problem("int4", 33, 8192, 8192), ["tiled_matmul", "finish_splits"]),
     ],
     ids=str,

@@ -50,6 +50,15 @@ def test_hopper_kernel(seed):
         check(random_problem(seed, (1, 17, 64, 65, 128, 190, 256, 300, 512), HALVES, depths, channels), "cuda")
 
 
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("seed", range(12))
+def test_hopper_kernel_on_thousands_of_rows(seed, monkeypatch):
+    monkeypatch.setattr("ninjaless.quant.backends.hopper._beats_dequantizing", lambda *_: True)
+    problem = random_problem(seed, (1025, 1300, 2500, 4608), HALVES, (256, 576, 1152), (48, 3072, 4112))
+    with ninjaless.force_path("hopper"):
+        check(problem, "cuda")
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_tiled_kernel(seed):
     if not gpu_of(torch.device("cuda", 0)).has_only_mma_sync:
@@ -117,7 +126,8 @@ def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
         (64, middle),
         (128, middle),
         (256, middle),
-        (4096, "triton"),
+        (1100, "triton"),
+        (4096, "hopper" if middle == "hopper" else "triton"),
     ):
         x = torch.randn(rows, 8192, dtype=halves()[-1], device="cuda")
         assert ninjaless.which_path(layer, x).path == path

@@ -1,6 +1,7 @@
 """One small, ragged problem for each kernel, checked against the reference. `python -m` runs it, for any families."""
 
 import sys
+from unittest import mock
 
 import torch
 
@@ -52,6 +53,7 @@ def _attention(has_hopper):
     yield "triton-8bit", lambda: in_8_bits("triton-8bit")
     yield "triton", lambda: sequences.check_cache(sequences.cache_call(1, torch.float16, "cuda"))
     yield "triton", neighborhood(tensors((9, 11), 24, bias=(2, 5, 9), **additional(24)), window((3, 5), (2, 1))).check
+    yield "triton", attention.idle_rows_problem(torch.float16, "cuda").check
     yield "triton", sliding_tiles(40).check
     yield "triton", blocks.video_problem(1, torch.float16, "cuda", dims=[24], sizes=[40]).check
     yield "triton", attention.unfused_problem(1, torch.float16, "cuda", tokens=100).check
@@ -80,6 +82,8 @@ def _quant(has_hopper):
         yield "cuda", checking("int8", 40, 100, 208)
     if has_hopper:
         yield "hopper", checking("int4", 70, 88, 2400)
+        at_any_size = mock.patch("ninjaless.quant.backends.hopper._beats_dequantizing", return_value=True)
+        yield "hopper", at_any_size(checking("int8", 1100, 136, 160))  # two bands of rows
 
 
 def _sparse(_):

@@ -1,4 +1,4 @@
-"""The backend for tens to hundreds of rows on sm_90: a CUDA C++ kernel with TMA and wgmma."""
+"""The backend for tens to thousands of rows on sm_90: a CUDA C++ kernel with TMA and wgmma."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from ninjaless.runtime.arguments import CudaKernel, Launch
 from ninjaless.runtime.device import Gpu, gpu_of
 from ninjaless.runtime.plans import Planned, ceil_div, power_of_two_above
 
-MOST_ROWS = 1024
+MANY_ROWS, MOST_ROWS = 1024, 8192
+_DEQUANTIZING_ROWS = 256  # dequantizing a weight for cuBLAS takes as long as multiplying it by so many rows
+_DEEP = 3072  # inputs, from which a block's start and end matter little
 _HOPPER_HEIGHTS = {64: (4, 8), 128: (3, 6), 256: (2, 4)}  # the warpgroups that registers allow, and the input stages
 
 
@@ -26,10 +28,12 @@ class Hopper:
             return obstacle
         if in_float8:
             return "the Hopper kernel takes no float8 input"
-        if (arch := gpu_of(sample.x.device).arch) != 90:
-            return f"the Hopper kernel needs sm_90 and this GPU is sm_{arch}"
+        if (gpu := gpu_of(sample.x.device)).arch != 90:
+            return f"the Hopper kernel needs sm_90 and this GPU is sm_{gpu.arch}"
         if rows > MOST_ROWS:
             return f"the Hopper kernel takes at most {MOST_ROWS} rows"
+        if rows > MANY_ROWS and not _beats_dequantizing(gpu, layout, rows):
+            return f"past {MANY_ROWS} rows, the Hopper kernel needs {_DEEP} inputs and a nearly full last wave"
         if layout.channels % (4 * layout.format.planes) or not layout.has_wide_groups:
             return "the Hopper kernel needs a multiple of 4 channels in each bit plane, and groups of a multiple of 32"
         if layout.plane_channels * layout.format.planes != layout.channels:
@@ -56,15 +60,26 @@ class HopperConfig(NamedTuple):
     def blocks(self, layout: Layout, rows: int) -> int:
         return int(ceil_div(rows, self.block_m) * ceil_div(layout.channels, 64 * self.warpgroups) * self.splits)
 
+    def outputs_in_whole_waves(self, gpu: Gpu, layout: Layout, rows: int) -> int:
+        return ceil_div(self.blocks(layout, rows), gpu.sm_count) * gpu.sm_count * self.block_m * 64 * self.warpgroups
+
     def shared_memory(self, layout: Layout) -> int:
         rings = 128 * (self.input_stages * self.block_m + self.code_stages * self.byte_rows(layout))
         return max(rings, 4 * self.block_m * (64 * self.warpgroups + 4)) + 1024
 
 
 def hopper_config(gpu: Gpu, layout: Layout, rows: int) -> HopperConfig:
-    """The quickest for the next power of two of rows, so that few row counts compile a kernel."""
+    """Few row counts compile a kernel: up to `MANY_ROWS` this is the quickest for the next power of two."""
+    if rows > MANY_ROWS:
+        large = HopperConfig(256, 2, 1, 4, 6), HopperConfig(192, 3, 1, 5, 4 if layout.format.bits == 8 else 6)
+        return min(large, key=lambda config: config.outputs_in_whole_waves(gpu, layout, rows))
     rows = max(power_of_two_above(rows), 64)
     return min(_hopper_choices(layout, rows), key=lambda config: _microseconds(gpu, layout, rows, config))
+
+
+def _beats_dequantizing(gpu: Gpu, layout: Layout, rows: int) -> bool:
+    outputs = hopper_config(gpu, layout, rows).outputs_in_whole_waves(gpu, layout, rows)
+    return layout.in_features >= _DEEP and outputs <= (rows + _DEQUANTIZING_ROWS) * layout.channels
 
 
 def _hopper_choices(layout: Layout, rows: int) -> Iterator[HopperConfig]:

@@ -1,4 +1,4 @@
-// y = x W' + bias on Hopper, for tens to hundreds of rows of x.
+// y = x W' + bias on Hopper, for tens to thousands of rows of x.
 //
 // A block owns BLOCK_M rows and 64 channels for each warpgroup. TMA brings x and the codes. A warpgroup decodes the next
 // 64 weights of its channels into registers while the tensor cores multiply the last. The SPLITS blocks of a cluster
@@ -15,6 +15,7 @@ constexpr int kChannels = 64 * WARPGROUPS;
 constexpr int kByteRows = kChannels / kPlanes;
 constexpr int kStep = 128;  // of in_features: a box of codes, and two of x
 constexpr int kSteps = (IN_FEATURES + kStep - 1) / kStep;
+constexpr int kBand = 1024 / BLOCK_M;  // blocks of rows that go through all channels together, and so stay in L2
 
 // Whose turn it is at each of some tiles, which a producer fills and the consumers' warps drain.
 template <int kStages>
@@ -57,7 +58,9 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int split = blockIdx.x % SPLITS, row_blocks = (rows + BLOCK_M - 1) / BLOCK_M, plane_channels = channels / kPlanes;
-  const int first_row = blockIdx.x / SPLITS % row_blocks * BLOCK_M, first_byte_row = blockIdx.x / SPLITS / row_blocks * kByteRows;
+  const int per_band = gridDim.x / SPLITS / row_blocks * kBand, in_band = blockIdx.x / SPLITS % per_band;
+  const int band = blockIdx.x / SPLITS / per_band * kBand, band_height = min(row_blocks - band, kBand);
+  const int first_row = (band + in_band % band_height) * BLOCK_M, first_byte_row = in_band / band_height * kByteRows;
   const int first = split * kSteps / SPLITS * kStep, steps = (split + 1) * kSteps / SPLITS - first / kStep;
 
   let_next_kernel_start();
@@ -113,10 +116,7 @@ extern "C" __global__ __launch_bounds__(kConsumers + 128, 1) __cluster_dims__(SP
         const auto& inputs = shared.tiles.x[shared.x.acquire(turn)];
         begin_products();
 #pragma unroll
-        for (int i = 0; i < 4 * BLOCK_M / 64; ++i) {
-          const int slice = i / (BLOCK_M / 64), tile = i % (BLOCK_M / 64);
-          start_product<Input>(sums[tile], a[slice], inputs, sizeof(Input) * (64 * tile * kStep / 2 + 16 * slice));
-        }
+        for (int slice = 0; slice < 4; ++slice) start_product<Input>(sums, a[slice], inputs, sizeof(Input) * 16 * slice);
         end_products();
         wait_for_products<1>();
         if (turn > 0) shared.x.release(turn - 1);

@@ -50,20 +50,35 @@ __device__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;"
 template <int kStillRunning>
 __device__ void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory"); }
 
-// c[64, 64] += a[64, 16] b[64, 16]', by a warpgroup. The corner of b is `offset` bytes into a box that TMA copied.
-template <class T>
-__device__ void start_product(float (&c)[32], const Pair (&a)[4], const void* box, int offset) {
+// An instruction spells out each of its sums, of which a thread has 32 for each 64 columns.
+#define SUMS_1 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+               "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_2 SUMS_1 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+               "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUMS_3 SUMS_2 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+               "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define SUMS_4 SUMS_3 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+               "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define EIGHT(c, i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
+#define TILE(n) EIGHT(c[n], 0), EIGHT(c[n], 8), EIGHT(c[n], 16), EIGHT(c[n], 24)
+#define WGMMA_AS(type, columns, operands, ...)                                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " " operands ", 1, 1, 1, 0;" \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
+#define WGMMA(columns, ...)                                                       \
+  if constexpr (64 * kTiles == columns) {                                         \
+    if constexpr (T::kBias == Half::kBias) WGMMA_AS("f16", columns, __VA_ARGS__); \
+    else WGMMA_AS("bf16", columns, __VA_ARGS__);                                  \
+  }
+
+// c[64, n] += a[64, 16] b[n, 16]', by a warpgroup. The corner of b is `offset` bytes into a box that TMA copied.
+// One wide instruction is quicker than several narrow ones once the card is at its power limit.
+template <class T, int kTiles>
+__device__ void start_product(float (&c)[kTiles][32], const Pair (&a)[4], const void* box, int offset) {
   constexpr unsigned kSwizzled = 1u << 30, kEightRowsOn = 1024 / 16;
   unsigned long long descriptor;  // joined here, or the compiler would add offsets in 64 bits
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"((shared_address(box) / 16 & 0x3fff) + offset / 16), "n"(kSwizzled | kEightRowsOn));
-#define EIGHT(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
-#define WGMMA(type)                                                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0,%1,%2,%3,%4,%5,%6,%7," \
-               "%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29," \
-               "%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"                                          \
-               : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-  if constexpr (T::kBias == Half::kBias) WGMMA("f16");
-  else WGMMA("bf16");
-#undef WGMMA
-#undef EIGHT
+  WGMMA(64, "{" SUMS_1 "}, {%32,%33,%34,%35}, %36", TILE(0))
+  WGMMA(128, "{" SUMS_2 "}, {%64,%65,%66,%67}, %68", TILE(0), TILE(1))
+  WGMMA(192, "{" SUMS_3 "}, {%96,%97,%98,%99}, %100", TILE(0), TILE(1), TILE(2))
+  WGMMA(256, "{" SUMS_4 "}, {%128,%129,%130,%131}, %132", TILE(0), TILE(1), TILE(2), TILE(3))
 }
