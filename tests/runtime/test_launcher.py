@@ -108,6 +108,26 @@ def test_the_cache_tells_compilers_apart(monkeypatch, tmp_path):
         assert len(builds) == count
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_what_is_compiled_ahead_is_compiled_once_on_another_thread(fails, monkeypatch, tmp_path):
+    builders, may_finish, honest = [], threading.Event(), triton_compiler.to_cubin
+
+    def to_cubin(compiled):
+        builders.append(threading.current_thread() is threading.main_thread())
+        assert may_finish.wait(60)  # so the caller has gone on
+        assert builders[-1] or not fails
+        return honest(compiled)
+
+    monkeypatch.setattr(triton_compiler, "to_cubin", to_cubin)
+    monkeypatch.setattr(triton_compiler, "_started", set())
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path))
+    for _ in range(2):
+        triton_compiler.compile_ahead(planned(), 80)
+    may_finish.set()
+    assert triton_compiler.cubin_for(planned(), 80).symbol == "_affine"
+    assert builders == [False] + [True] * fails
+
+
 def test_varying_parameters_adjoin_after_the_config():
     frame = Frame([b"abc", "2s", b"d", "4s"])
     frame.buffer[56:62] = b"xy1234"

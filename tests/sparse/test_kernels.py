@@ -9,6 +9,8 @@ pytest.importorskip("triton")
 
 import ninjaless
 from ninjaless import sparse
+from ninjaless.runtime.device import triton_release
+from ninjaless.runtime.nvidia import triton_compiler
 from ninjaless.sparse import ops
 from ninjaless.sparse.coordinates import bounds_of
 from ninjaless.sparse.geometry import stencil_of
@@ -217,3 +219,22 @@ def test_more_than_2_to_the_31_elements():
 def test_turing_multiplies_without_tensor_cores():
     for launch in planned_launches(75, sparse_layer, 96, 32, torch.float16)[::2]:
         assert_fit_for(75, launch, tensor_cores=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(triton_release() < (3, 6), reason="older compilers stay on one thread")
+def test_the_forward_pass_compiles_the_backward_passes_kernels_ahead(monkeypatch):
+    keys = {"ahead": set(), "needed": set()}
+
+    def recording(kind, function):
+        return lambda launch, arch, keep_ptx: (
+            keys[kind].add(triton_compiler._key(launch, arch, keep_ptx)) or function(launch, arch, keep_ptx)
+        )
+
+    monkeypatch.setattr(triton_compiler, "compile_ahead", recording("ahead", triton_compiler.compile_ahead))
+    x = sparse.SparseTensor(torch.randn(8, 17, device="cuda").requires_grad_(), torch.ones(1, 2, 2, 2).nonzero().cuda())
+    out = sparse.Conv3d(17, 19).cuda()(x).features
+    monkeypatch.setattr("ninjaless.runtime.nvidia.binding._cubins", {})
+    monkeypatch.setattr(triton_compiler, "cubin_for", recording("needed", triton_compiler.cubin_for))
+    out.backward(torch.ones_like(out))
+    assert (len(keys["ahead"]), keys["ahead"]) == (3, keys["needed"])

@@ -363,6 +363,17 @@ def _print_all_but_ptx(*texts: object) -> None:
         print(*texts)
 
 
+def after_tracing(source: Any, callback: Callable[[], None]) -> None:
+    """Have `triton.compile` call back when it has turned this source into IR. Failing that, it never does."""
+
+    def make_ir(*arguments: object) -> object:
+        module = type(source).make_ir(source, *arguments)
+        callback()
+        return module
+
+    source.make_ir = make_ir
+
+
 def triton_compile(scratch: str, *arguments: object) -> Any:
     """`triton.compile`, with the folder `scratch` in place of Triton's cache, and for the files that ptxas reads.
 

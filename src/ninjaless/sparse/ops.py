@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ninjaless.runtime.internals import is_any_autocast_enabled
+from ninjaless.runtime.nvidia.binding import compile_ahead
 from ninjaless.runtime.ops import FLOATS, Gradients, Op, autocast
 from ninjaless.sparse.backends import backend_for, pytorch
 from ninjaless.sparse.maps.sites import KernelMap
@@ -156,7 +157,15 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         backend = backend_for(inputs.x.device, inputs.x.dtype)
         weight = how.by_tap(inputs.weight)
         convolve = backend.convolution(inputs.x, weight, inputs.table, how.weight_transposed, how.taps_flipped)
+        if backend.path == "triton" and (inputs.reverse_order is not None or inputs.sources is not None):
+            compile_ahead(lambda: self._backward(inputs, how), inputs.x.device)
         return lambda inputs: convolve(inputs.x, how.by_tap(inputs.weight), inputs.bias, inputs.table)
+
+    @torch.no_grad()
+    def _backward(self, inputs: Inputs, how: Orientation) -> None:
+        """To rehearse. A network's gradients take twice as many kernels as its forward pass, which can hide them."""
+        needed = ["x"] * (inputs.reverse_order is not None) + ["weight"] * (inputs.sources is not None)
+        self.gradients(inputs, how, needed, self.allocate(inputs, how))
 
     def flops(self, inputs: Inputs, how: Orientation) -> int:
         """While a compiler traces, the table has no contents, and every tap counts."""

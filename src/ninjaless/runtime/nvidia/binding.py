@@ -14,11 +14,12 @@ from ninjaless.runtime.arguments import Constant, CudaKernel, Integer, Launch, P
 from ninjaless.runtime.device import Gpu, gpu_of
 from ninjaless.runtime.nvidia import cuda_compiler
 from ninjaless.runtime.nvidia.cubin import Cubin, Shape, parameter_sizes
-from ninjaless.runtime.paths import VARIABLE
+from ninjaless.runtime.paths import VARIABLE, dry_run
 
 _SCRATCH_POINTERS = 2  # at most; Triton appends one or two, by release
 _TENSOR_MEMORY = 512  # columns
 _MOST_THREADS = 1024
+_OLDEST_THREADED_TRITON = 3, 6
 _int32, _int64, _float32 = (struct.Struct(format).pack for format in ("<i", "<q", "<f"))
 _cubins: dict[Hashable, Cubin] = {}
 
@@ -87,6 +88,18 @@ def _fitting(cubin: Cubin, gpu: Gpu) -> Cubin:
         if needed > limit:
             raise RuntimeError(f"it needs {needed} {resource} and sm_{gpu.arch} has {limit}. Please report this call.")
     return cubin
+
+
+def compile_ahead(call: Callable[[], object], device: torch.device) -> None:
+    """Start compiling the Triton kernels that a later call will need, by rehearsing it."""
+    if device.type != "cuda" or dry_run.get() or devices.triton_release() < _OLDEST_THREADED_TRITON:
+        return
+    from ninjaless.runtime.nvidia import triton_compiler
+
+    with devices.rehearse(gpu := gpu_of(device)) as launches:
+        call()
+    for launch in launches:
+        triton_compiler.compile_ahead(launch, gpu.arch, keep_ptx=bool(devices.AS_ARCH))
 
 
 def bind(launch: Launch, device: torch.device) -> Callable[[Sequence[Tensor]], None]:

@@ -14,7 +14,7 @@ from ninjaless.runtime.arguments import swizzle_bytes
 from ninjaless.runtime.nvidia import driver
 
 SIZE = 128
-# Where a descriptor has this bit, TMA may touch so many bytes from its address on, even for a box out of bounds.
+# With this bit set, TMA may touch the first 128 KiB from the descriptor's address, even for a box out of bounds.
 # The driver sets it by the shape, not by the memory that is there. CUTLASS and Triton clear it too.
 _IS_LARGE, _LARGE_TENSOR = 1 << 21, 128 * 1024
 _NOT_INTERLEAVED = int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)

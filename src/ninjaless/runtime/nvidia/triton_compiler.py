@@ -6,6 +6,8 @@ import functools
 import os
 import tempfile
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,7 @@ _TYPE_NAMES = {
 _SWITCHES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "PTXAS_", "DISABLE_", "USE_IR_LOC", "USE_TTGIR_LOC", "ALLOW_LHS_")
 _FOLDERS = ("TRITON_CACHE_DIR", "TRITON_HOME")
 _compiling = threading.Lock()  # Triton fills its per-function caches without one
+_started: set[str] = set()  # the keys of what was compiled ahead
 
 
 def _after_fork() -> None:
@@ -56,16 +59,38 @@ if hasattr(os, "register_at_fork"):
 
 def cubin_for(launch: Launch, arch: int, keep_ptx: bool = False) -> Cubin:
     """The compiled variant of a kernel that serves this launch, from the cache or new."""
+    with _compiling:
+        return Cubin.from_bytes(cache.cached(_key(launch, arch, keep_ptx), lambda: _build(launch, arch, keep_ptx)))
 
-    def build() -> bytes:
-        compiled = compile_kernel(launch, arch)
-        return to_cubin(compiled)._replace(ptx=compiled.asm["ptx"] if keep_ptx else "").to_bytes()
+
+def compile_ahead(launch: Launch, arch: int, keep_ptx: bool = False) -> None:
+    """Fill the cache on another thread. `cubin_for` will wait at the entry's lock, or meet any error for itself.
+
+    This returns once Triton has traced the kernel, which needs the GIL and changes the process's warning filters.
+    """
+    traced = threading.Event()
+
+    def fill() -> None:
+        with suppress(Exception):
+            cache.cached(key, lambda: _build(launch, arch, keep_ptx, traced.set))
+        traced.set()
 
     with _compiling:
-        specialization = _, constants, _ = _specialization(launch.arguments)
-        sources = [each.cache_key for each in (launch.kernel, *constants.values()) if hasattr(each, "cache_key")]
-        key = repr((_toolchain(), arch, keep_ptx, sources, specialization, launch.options))
-        return Cubin.from_bytes(cache.cached(key, build))
+        if (key := _key(launch, arch, keep_ptx)) not in _started:
+            _started.add(key)
+            threading.Thread(target=fill, name="ninjaless compiler").start()
+            traced.wait()
+
+
+def _key(launch: Launch, arch: int, keep_ptx: bool) -> str:
+    specialization = _, constants, _ = _specialization(launch.arguments)
+    sources = [each.cache_key for each in (launch.kernel, *constants.values()) if hasattr(each, "cache_key")]
+    return repr((_toolchain(), arch, keep_ptx, sources, specialization, launch.options))
+
+
+def _build(launch: Launch, arch: int, keep_ptx: bool, when_traced: Callable[[], None] | None = None) -> bytes:
+    compiled = compile_kernel(launch, arch, when_traced)
+    return to_cubin(compiled)._replace(ptx=compiled.asm["ptx"] if keep_ptx else "").to_bytes()
 
 
 def _toolchain() -> object:
@@ -83,7 +108,7 @@ def _bundled_programs() -> list[Path]:
     return sorted([*home.glob("_C/libtriton.*"), *home.glob("backends/nvidia/bin/ptxas*")])
 
 
-def compile_kernel(launch: Launch, arch: int) -> Any:
+def compile_kernel(launch: Launch, arch: int, when_traced: Callable[[], None] | None = None) -> Any:
     """Triton's own result, with its intermediate forms."""
     names, constants, hints = _specialization(launch.arguments)
     _check_nesting(launch.arguments, constants)
@@ -91,6 +116,8 @@ def compile_kernel(launch: Launch, arch: int) -> Any:
     source = source_class(launch.kernel, dict(zip(launch.kernel.arg_names, names, strict=True)), constants, hints)
     if triton.__version__.startswith("3.5."):
         internals.type_nested_constants(source, constants)
+    if when_traced:
+        internals.after_tracing(source, when_traced)
     options = {"enable_fp_fusion": True, **launch.options}
     with tempfile.TemporaryDirectory(prefix="ninjaless-", ignore_cleanup_errors=True) as scratch:
         return internals.triton_compile(folders.short_name(scratch), source, GPUTarget("cuda", arch, 32), options)
@@ -120,7 +147,7 @@ def _specialization(arguments: tuple[object, ...]) -> tuple[tuple[object, ...], 
 
 
 def _check_nesting(arguments: tuple[object, ...], constants: dict[Place, object]) -> None:
-    """For the same reason, a tuple with leaves of its own and constants further down needs a constant of its own.
+    """A tuple with leaves of its own and constants further down needs a constant of its own, or it is never retyped.
 
     In a call Triton sets the constants in field order, so that one must follow any field that mixes values with them.
     """

@@ -30,7 +30,7 @@ def first_slot(front: tl.tensor, back: tl.tensor, last_slot: tl.tensor) -> tl.te
 
 @triton.jit
 def widen_bounds(bounds: tl.tensor, coordinates: tl.tensor, row: tl.tensor) -> None:
-    """Each column's least value plus 2**31, then 2**31 - 1 less its greatest: unsigned minima, which EMPTY starts."""
+    """Stores each column's min + 2**31 and 2**31 - 1 - max, so that both are unsigned minima that start at EMPTY."""
     column, minima = tl.arange(0, 4), bounds.to(tl.pointer_type(tl.uint32))
     values = tl.load(coordinates + 4 * row[:, None] + column[None, :])
     tl.atomic_min(minima + column, (~tl.min(values, 0) ^ 0x7FFFFFFF).to(tl.uint32, bitcast=True), sem="relaxed")
