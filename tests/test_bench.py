@@ -57,3 +57,11 @@ def test_a_peers_result_is_compared_in_our_layout(monkeypatch):
         {"same": 0, "wrong": pytest.approx(0.5), "other": None},
         "backwards",
     )
+
+
+def test_work_that_was_queued_before_is_not_timed(monkeypatch):
+    """A made-up device, on which a call takes a second."""
+    clock = {"now": 0, "queued": 0}
+    monkeypatch.setattr(cases.timing.time, "perf_counter", lambda: clock["now"])
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: clock.update(now=clock["now"] + clock["queued"], queued=0))
+    assert cases.timing.wall_milliseconds(lambda: clock.update(queued=clock["queued"] + 1), torch.device("cpu")) == 1000

@@ -120,9 +120,11 @@ def _best_flex(work: Workload, pattern: Neighborhood, inputs: list[Tensor]) -> C
         attention = flex.tuned(tiling.mask(inputs[0].device))
         return Arranged(work.call(attention, list(map(tiling.arranged, inputs))), tiling.restored, str(tiling))
 
-    if len(tilings := flex.tilings(pattern)) > 1:
-        tilings.sort(key=lambda tiling: timing.milliseconds(on(tiling), inputs[0].device))
-    return on(tilings[0])
+    *others, last = flex.tilings(pattern)
+    elapsed = {tiling: timing.milliseconds(on(tiling), inputs[0].device) for tiling in others}
+    elapsed[last] = timing.milliseconds(call := on(last), inputs[0].device)
+    best = min(elapsed, key=elapsed.__getitem__)
+    return call if best == last else on(best)  # only the last one is still compiled
 
 
 def neighborhood_trial(work: Workload, shape: tuple[int, ...], pattern: Neighborhood, device: torch.device) -> Trial:

@@ -60,6 +60,4 @@ def cases() -> list[Case]:
 
 if __name__ == "__main__":
     gpu = timing.default_device()
-    call = _CALLS[sys.argv[1]][1](gpu)
-    torch.cuda.synchronize()
-    print(timing.once(call, gpu))
+    print(timing.once(_CALLS[sys.argv[1]][1](gpu), gpu))

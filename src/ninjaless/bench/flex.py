@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -125,8 +127,21 @@ def tuned(mask: Any) -> Attention:
     from torch.nn.attention.flex_attention import flex_attention
 
     torch.compiler.reset()  # or the ninth shape would run uncompiled
+    _tune_on_lists_like(mask)
     compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
     return lambda q, k, v: compiled(q, k, v, block_mask=mask)  # type: ignore[return-value]
+
+
+def _tune_on_lists_like(mask: Any) -> None:
+    """Inductor would time its candidates as if every query saw every key: unlike this job, and for minutes."""
+    blocks = math.ceil((mask.kv_num_blocks + mask.full_kv_num_blocks).float().mean() / 2)  # masked, and as many whole
+
+    def lengths(like: Any) -> Tensor:
+        return torch.full(list(map(int, like.get_size())), blocks, dtype=like.get_dtype(), device=like.get_device())
+
+    with suppress(ImportError):  # before torch 2.9
+        lowering: Any = importlib.import_module("torch._inductor.kernel.flex.flex_attention")
+        lowering.create_num_blocks_fake_generator = lambda _: lengths
 
 
 def _block_mask(masked: Tensor, whole: Tensor, block: int, visible: Any = None) -> Any:

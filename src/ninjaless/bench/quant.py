@@ -74,4 +74,4 @@ def sweep() -> list[Case]:
     """Between the named cases."""
     between = itertools.product(_SHAPES[1:], ("int4", "float8"), (32, 64, 256, 512))
     beside = itertools.product(_MORE_SHAPES, ("int4", "float8"), (1, 16, 32, 64, 128, 256, 512))
-    return [_case(name, shape, rows) for shape, name, rows in (*between, *beside)]
+    return [_case(name, shape, rows) for shape, name, rows in (*between, *beside, ((7168, 9216), "int4", 4000))]

@@ -1,4 +1,4 @@
-"""Timing, and the hardware's two ceilings."""
+"""The clocks that time a call."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from collections.abc import Callable
 import torch
 
 _SAMPLE_MILLISECONDS = 100
+_SETTLING_MILLISECONDS = (
+    150  # a rested card runs over its power limit for a while, which would favour the first version
+)
 _LONG_MILLISECONDS = 250  # one run of this length is its own average
 _LAUNCH_IS_NEGLIGIBLE = 5  # milliseconds
 _FEWEST_RUNS, _MOST_RUNS = 5, 100
@@ -37,7 +40,8 @@ def _median(clock: Callable[..., list[float]], function: Callable[[], object]) -
     if estimate > _LONG_MILLISECONDS:
         return estimate
     runs = min(max(round(_SAMPLE_MILLISECONDS / estimate), _FEWEST_RUNS), _MOST_RUNS)
-    return statistics.median(clock(function, runs))
+    settling = min(round(_SETTLING_MILLISECONDS / estimate), _MOST_RUNS)
+    return statistics.median(clock(function, settling + runs)[settling:])
 
 
 def replayed(function: Callable[[], object], device: torch.device, calls: int) -> float:
@@ -101,10 +105,11 @@ def _event_times(function: Callable[[], object], runs: int) -> list[float]:
 
 
 def _wall_times(device: torch.device, function: Callable[[], object], runs: int) -> list[float]:
-    times = []
+    times, synchronize = [], getattr(torch, device.type).synchronize
+    synchronize()  # or the first time would include what is left of earlier calls
     for _ in range(runs):
         start = time.perf_counter()
         function()
-        getattr(torch, device.type).synchronize()
+        synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     return times
