@@ -3,4 +3,4 @@
 from ninjaless.runtime.paths import force_path, which_path
 
 __all__ = ["__version__", "force_path", "which_path"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

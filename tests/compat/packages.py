@@ -4,8 +4,12 @@ import json
 
 from tests.processes import ROOT
 
-# What release 0.1.0's `provide` wrote, by SPEC.
-RELEASED = json.loads((ROOT / "tests/data/released/0.1.0/provided/site-packages.json").read_bytes())
+# What `provide` wrote, by release and SPEC.
+PROVIDED = {
+    file.parts[-3]: json.loads(file.read_bytes())
+    for file in sorted(ROOT.glob("tests/data/released/*/provided/site-packages.json"))
+}
+RELEASED = PROVIDED["0.1.0"]
 REAL_NATTEN = {
     "natten/__init__.py": "__version__ = 'real'",
     "natten-0.21.7.dist-info/METADATA": "Metadata-Version: 2.1\nName: natten\nVersion: 0.21.7\n",

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.release.test_stored_files import assert_close, each_release, unpickled
+from tests.release.test_stored_files import assert_close, each_release, since_0_2, unpickled
 
 
 @each_release
@@ -24,3 +24,12 @@ def test_torchsparse(folder, version, torchsparse_of):
     with torch.no_grad():
         out = network(x)
     assert_close((out.feats, out.coords), expected)
+
+
+@since_0_2
+def test_spconv(folder, spconv):
+    network, x, expected = unpickled(folder / "spconv_2.3.8.pt")
+    assert type(x) is spconv.SparseConvTensor
+    with torch.no_grad():
+        out = network(x)
+    assert_close((out.features, out.indices), expected)

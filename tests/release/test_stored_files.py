@@ -1,16 +1,16 @@
-"""What each release stored must open in every later one. Run this module with `python -m` to add this release's."""
+"""What each release stored must open in every later one. `store.py` adds this release's."""
 
 import functools
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
-import ninjaless
 from ninjaless import attention, quant, sparse
 from tests.attention.test_pytorch_features import Model as EveryAttention
 from tests.processes import ROOT
+from tests.quant.problems import Problem, layer_of
 
 RELEASES = ROOT / "tests" / "data" / "released"
 FORMATS = ("int2", "int4", "int8", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz")
@@ -83,12 +83,31 @@ class FixedVoxels(nn.Module):
         return self.layers(self.with_features(features)).features
 
 
+class LaterAttention(nn.Module):
+    """The ops that came with 0.2.0."""
+
+    def forward(self, x):
+        x = attention.dense_attention(x, x, x, is_causal=True).transpose(1, 2)
+        x = attention.block_sparse_attention(x, x, x, torch.ones(1, 1, 2, 2).tril().bool(), block_size=4)
+        return attention.video_sparse_attention(x, x, x, 1, block_size=4)
+
+
+def grouped_layers():
+    problems = ("int4", 0, 64, 64), ("int8", 0, 8, 64)
+    options = {"dtype": torch.float32, "group": 32, "zero_points": True, "act_order": True}
+    return nn.Sequential(*(layer_of(Problem(*each, **options)) for each in problems)).requires_grad_(False)
+
+
 PROGRAMS = {
+    "later_attention": (LaterAttention, (1, 8, 1, 16)),
     "attention": (EveryAttention, (1, 8, 8, 32)),
     "quant": (QuantizedLayers, (1, 16, 4, 8)),
     "sparse": (FixedVoxels, (32, 4)),
 }
-each_release = pytest.mark.parametrize("folder", [RELEASES / "0.1.0"], ids=lambda folder: folder.name)
+each_release, since_0_2 = (
+    pytest.mark.parametrize("folder", sorted(RELEASES.iterdir())[first:], ids=lambda folder: folder.name)
+    for first in (0, 1)
+)
 unpickled = functools.partial(torch.load, weights_only=False)
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5, check_device=False)
 
@@ -116,43 +135,20 @@ def test_a_sparse_tensor_opens_with_the_grid_that_it_was_strided_from(folder, de
     assert_close((out.features, out.coordinates), expected)
 
 
-@each_release
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("file", sorted(RELEASES.glob("*/*.pt2")), ids=lambda file: f"{file.parent.name}-{file.stem}")
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="torch 2.11 exported them")
-def test_an_exported_program_opens(folder, name):
-    with (folder / f"{name}.pt2").open("rb") as file:  # on Windows, torch would open only an ASCII path
-        program, (x, *expected) = torch.export.load(file), unpickled(folder / f"{name}_run.pt")
+def test_an_exported_program_opens(file):
+    with file.open("rb") as opened:  # on Windows, torch would open only an ASCII path
+        program, (x, *expected) = torch.export.load(opened), unpickled(file.with_name(f"{file.stem}_run.pt"))
     assert "ninjaless" in str(program.graph)
     assert_close(output_and_gradient(program.module(), x), expected)
 
 
-def store_model(folder):
-    model, image = Everything().quantized(), torch.randn(1, 16, 4, 8)
-    model(image)  # so that the norm has statistics
-    quant.save(model, folder / "checkpoint", max_shard_bytes=8000)
-    save_file(model.state_dict(), folder / "state_dict.safetensors")
-    save_file({"input": image, "output": model.eval()(image).detach()}, folder / "run.safetensors")
-
-
-def store_pickles(folder):
-    torch.save(nn.ModuleDict(from_the_state_dict(folder).named_children()), folder / "modules.pt")
-    with torch.no_grad():
-        fine = sparse.SparseTensor(torch.randn(32, 4), torch.ones(1, 4, 4, 2).nonzero(), (4, 4, 2))
-        out = (up := sparse.ConvTranspose3d(4, 2))(x := sparse.Conv3d(4, 4, 2, 2)(fine))
-    torch.save((x, up, (out.features, out.coordinates)), folder / "sparse_tensor.pt")
-
-
-def store_programs(folder):
-    for name, (kind, shape) in PROGRAMS.items():
-        model, x = kind(), torch.randn(shape)
-        torch.save((x, *output_and_gradient(model, x)), folder / f"{name}_run.pt")
-        program = torch.export.export(model, (x.requires_grad_(),), strict=False)
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it names this machine's folders
-        torch.export.save(program, folder / f"{name}.pt2")
-
-
-if __name__ == "__main__":
-    (folder := RELEASES / ninjaless.__version__).mkdir(parents=True)
-    for store in (store_model, store_pickles, store_programs):
-        store(folder)
+@since_0_2
+def test_layers_with_zero_points_and_act_order_open_whole(folder, device):
+    pickled, state, x, expected = unpickled(folder / "grouped.pt")
+    loaded, restored = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8)), grouped_layers()
+    quant.load(loaded, folder / "grouped")
+    restored.load_state_dict(state)
+    for layers in (pickled, loaded, restored):
+        assert_close(layers.to(device)(x.to(device)), expected)
