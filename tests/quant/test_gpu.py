@@ -126,7 +126,7 @@ def test_real_sizes_give_the_same_bits_on_every_run_and_stream(format):
         (64, middle),
         (128, middle),
         (256, middle),
-        (1100, "triton"),
+        (1300, "triton"),
         (4096, "hopper" if middle == "hopper" else "triton"),
     ):
         x = torch.randn(rows, 8192, dtype=halves()[-1], device="cuda")

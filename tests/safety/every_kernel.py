@@ -82,8 +82,8 @@ def _quant(has_hopper):
         yield "cuda", checking("int8", 40, 100, 208)
     if has_hopper:
         yield "hopper", checking("int4", 70, 88, 2400)
-        at_any_size = mock.patch("ninjaless.quant.backends.hopper._beats_dequantizing", return_value=True)
-        yield "hopper", at_any_size(checking("int8", 1100, 136, 160))  # two bands of rows
+        with mock.patch("ninjaless.quant.backends.hopper._beats_dequantizing", return_value=True):
+            yield "hopper", checking("int8", 1100, 136, 160)  # two bands of rows
 
 
 def _sparse(_):

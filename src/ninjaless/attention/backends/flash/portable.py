@@ -42,7 +42,9 @@ class Portable:
         return tensor.stride(-1) == 1
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
-        chosen = sizes(gpu, pattern, heads, job)._replace(trims_panels=heads.itemsize == 2)  # float32 would spill
+        chosen = sizes(gpu, pattern, heads, job)
+        # With uneven panels float32 spills, and warps that share rows repeat each other's products.
+        chosen = chosen._replace(trims_panels=heads.itemsize == 2 and chosen.warps <= chosen.block_m // 16)
         is_tall = 1 < chosen.warps <= chosen.block_m // 16 and max(heads.dim, heads.value_dim) <= 2 * chosen.block_m
         in_rows = gpu.has_only_mma_sync and heads.itemsize == 2 and is_tall
         return chosen._replace(panel_width=chosen.block_m) if in_rows else chosen

@@ -16,7 +16,7 @@ SMALL_WINDOWS: dict[Job, dict[int, Choices]] = {
         128: {Config(64, 32, 4, 2): 1},
     },
     Job.KEY_GRADIENTS: {
-        32: {Config(32, 32, 1, 2): 1, Config(64, 32, 4, 3): 0.9, Config(16, 32, 1, 3): 1.5},
+        32: {Config(32, 32, 1, 2): 1, Config(32, 16, 1, 3): 0.88, Config(64, 32, 4, 3): 0.9, Config(16, 32, 1, 3): 1.5},
         64: {Config(64, 32, 4, 3): 1, Config(16, 32, 1, 2): 2.3},
         128: {Config(64, 32, 4, 3): 1},
     },
@@ -120,7 +120,7 @@ MMA_SYNC_SMALL: dict[Job, dict[int, Choices]] = {
         128: {Config(64, 32, 4, 3): 1, Config(64, 32, 4, 2): 1.15},
     },
     Job.KEY_GRADIENTS: {
-        32: {Config(32, 32, 1, 2): 1, Config(64, 32, 4, 3): 0.9, Config(16, 32, 1, 2): 1.4},
+        32: {Config(32, 32, 1, 2): 1, Config(32, 16, 1, 3): 0.88, Config(64, 32, 4, 3): 0.9, Config(16, 32, 1, 2): 1.4},
         64: {Config(64, 32, 4, 3): 1, Config(16, 32, 1, 2): 1.4},
         128: {Config(64, 32, 4, 2): 1},
     },
