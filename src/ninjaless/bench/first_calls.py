@@ -46,7 +46,7 @@ _CALLS: dict[str, tuple[str, Callable[[torch.device], Call]]] = {
 
 def _in_a_new_process(name: str) -> float:
     with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {cache.VARIABLE: empty}
+        environment = os.environ | {cache.VARIABLE: empty, "CUDA_CACHE_PATH": empty}  # NVRTC has a cache too
         return float(subprocess.check_output([sys.executable, "-m", __name__, name], env=environment))
 
 
