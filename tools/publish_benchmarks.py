@@ -14,11 +14,11 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- (machine|summary|table|described table)(?:: (.*?))? -->\n).*?(<!-- end -->)", re.S)
-OWN_PATHS = ("portable kernel", "PyTorch path", "no autograd thread")  # given as times, since they are no rivals
 
 # What the chart shows: a job, its case, a peer that does the same job, and what users call that peer.
 HEADLINES = [
     ("HunyuanVideo's sliding tile attention", "sta-hunyuan", "fastvideo-kernel", "fastvideo-kernel"),
+    ("Neighborhood attention, sliding 3-D", "na3d-sliding", "FlexAttention", "FlexAttention"),
     ("Wan's sparse attention, training", "vsa-720p-train", "fastvideo-kernel", "fastvideo-kernel"),
     ("Dense attention, 32,768 tokens", "dense-long", "cuDNN", "cuDNN"),
     ("The same in 8 bits", "8bit-dense-long", "sageattention", "SageAttention 1"),
@@ -39,8 +39,7 @@ def speedup(case, peer):
 
 
 def timed_peers(cases):
-    names = (name for case in cases for name, peer in case["peers"].items() if "ms" in peer)
-    return sorted(dict.fromkeys(names), key=lambda name: name in OWN_PATHS)
+    return dict.fromkeys(name for case in cases for name, peer in case["peers"].items() if "ms" in peer)
 
 
 def markdown(rows, words):
@@ -57,8 +56,6 @@ def peer_cell(case, name):
     peer = case["peers"].get(name, {})
     if "ms" not in peer:
         return "failed" if peer and "not installed" not in peer["skipped"] else ""
-    if name in OWN_PATHS:
-        return duration(peer["ms"])
     ratio = speedup(case, name)
     return with_memory(f"{ratio:.2f}x" if ratio >= 1 else f"**{ratio:.2f}x**", peer)
 
@@ -81,13 +78,15 @@ def table(cases, described):
 
 
 def summary(cases):
-    rows = [["Peer", "Worst case", "Cases", "Lost", "Worst", "Median", "Best"]]
+    rows = [["Peer", "Worst case", "Cases", "Lost", "Worst", "Median", "Best", "Largest difference"]]
     for name in timed_peers(cases):
-        if name not in OWN_PATHS:
-            ratios = {case["case"]: speedup(case, name) for case in cases if "ms" in case["peers"].get(name, {})}
-            counts = len(ratios), sum(ratio < 1 for ratio in ratios.values())
-            spread = (f"{pick(ratios.values()):.2f}x" for pick in (min, statistics.median, max))
-            rows.append([name, f"`{min(ratios, key=ratios.get)}`", *map(str, counts), *spread])
+        timed = [case for case in cases if "ms" in case["peers"].get(name, {})]
+        ratios = {case["case"]: speedup(case, name) for case in timed}
+        counts = len(ratios), sum(ratio < 1 for ratio in ratios.values())
+        spread = (f"{pick(ratios.values()):.2f}x" for pick in (min, statistics.median, max))
+        differences = [each for case in timed if (each := case["peers"][name].get("difference")) is not None]
+        difference = f"{max(differences):.0e}" if differences else ""
+        rows.append([name, f"`{min(ratios, key=ratios.get)}`", *map(str, counts), *spread, difference])
     return markdown(rows, 2)
 
 
