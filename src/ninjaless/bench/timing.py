@@ -10,9 +10,7 @@ from collections.abc import Callable
 import torch
 
 _SAMPLE_MILLISECONDS = 100
-_SETTLING_MILLISECONDS = (
-    150  # a rested card runs over its power limit for a while, which would favour the first version
-)
+_SETTLING_MILLISECONDS = 150  # a rested card briefly exceeds its power limit, which would favour the first version
 _LONG_MILLISECONDS = 250  # one run of this length is its own average
 _LAUNCH_IS_NEGLIGIBLE = 5  # milliseconds
 _FEWEST_RUNS, _MOST_RUNS = 5, 100

@@ -71,7 +71,7 @@ class HopperConfig(NamedTuple):
 def hopper_config(gpu: Gpu, layout: Layout, rows: int) -> HopperConfig:
     """Few row counts compile a kernel: up to `MANY_ROWS` this is the quickest for the next power of two."""
     if rows > MANY_ROWS:
-        large = HopperConfig(256, 2, 1, 4, 6), HopperConfig(192, 3, 1, 5, 4 if layout.format.bits == 8 else 6)
+        large = HopperConfig(256, 2, 1, 4, _code_stages(layout, 2)), HopperConfig(192, 3, 1, 5, _code_stages(layout, 3))
         return min(large, key=lambda config: config.outputs_in_whole_waves(gpu, layout, rows))
     rows = max(power_of_two_above(rows), 64)
     return min(_hopper_choices(layout, rows), key=lambda config: _microseconds(gpu, layout, rows, config))
@@ -86,8 +86,11 @@ def _hopper_choices(layout: Layout, rows: int) -> Iterator[HopperConfig]:
     for height, (most_warpgroups, input_stages) in _HOPPER_HEIGHTS.items():
         for warpgroups, splits in itertools.product(range(1, most_warpgroups + 1), (1, 2, 3, 4, 6, 8)):
             if height <= rows and splits <= ceil_div(layout.in_features, 256):
-                code_stages = 4 if layout.format.bits == 8 and warpgroups > 2 else 6
-                yield HopperConfig(height, warpgroups, splits, input_stages, code_stages)
+                yield HopperConfig(height, warpgroups, splits, input_stages, _code_stages(layout, warpgroups))
+
+
+def _code_stages(layout: Layout, warpgroups: int) -> int:
+    return 4 if layout.format.bits == 8 and warpgroups > 2 else 6
 
 
 def _microseconds(gpu: Gpu, layout: Layout, rows: int, config: HopperConfig) -> float:

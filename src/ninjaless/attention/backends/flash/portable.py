@@ -43,11 +43,10 @@ class Portable:
 
     def config(self, gpu: Gpu, pattern: Pattern, heads: Heads, job: Job) -> Config:
         chosen = sizes(gpu, pattern, heads, job)
-        # With uneven panels float32 spills, and warps that share rows repeat each other's products.
-        chosen = chosen._replace(trims_panels=heads.itemsize == 2 and chosen.warps <= chosen.block_m // 16)
-        is_tall = 1 < chosen.warps <= chosen.block_m // 16 and max(heads.dim, heads.value_dim) <= 2 * chosen.block_m
-        in_rows = gpu.has_only_mma_sync and heads.itemsize == 2 and is_tall
-        return chosen._replace(panel_width=chosen.block_m) if in_rows else chosen
+        if heads.itemsize != 2 or chosen.warps > chosen.block_m // 16:
+            return chosen  # with panels float32 spills, and warps that share rows repeat each other's products
+        in_rows = gpu.has_only_mma_sync and chosen.warps > 1 and max(heads.dim, heads.value_dim) <= 2 * chosen.block_m
+        return chosen._replace(panel_width=chosen.block_m if in_rows else 0, trims_panels=True)
 
     def widest_value(self, heads: Heads) -> int:
         return 2 * WIDEST_HEAD // heads.itemsize  # any wider, and the sums would spill
@@ -126,15 +125,19 @@ def _decoding_config(gpu: Gpu, pattern: Band, heads: Heads) -> Config:
     return next(fitting, _SMALLEST)
 
 
+def _own_elements(config: Config, heads: Heads, job: Job) -> int:
+    """Of the block's own tokens, in shared memory. The bias's gradient loads them anew at each step."""
+    width = heads.dim if job is Job.FORWARD else heads.dim + heads.value_dim
+    return config.block_m * width * (config.stages if job is Job.REDUCTION else 1)
+
+
 def mma_sync_memory(config: Config, heads: Heads, job: Job) -> int:
     """What Triton allocates: the block's own tokens, all stages but the one in registers, and room to move tiles.
 
     Releases differ in that room, and this has the largest. 16-bit plain heads up to 128 need none.
     """
     both, per_query = heads.dim + heads.value_dim, 8 if job is Job.KEY_GRADIENTS else 0  # its lse and delta
-    own = config.block_m * (heads.dim if job is Job.FORWARD else both) * heads.itemsize
-    if job is Job.REDUCTION:  # the bias's gradient loads both sides at each step
-        own *= config.stages
+    own = _own_elements(config, heads, job) * heads.itemsize
     scores = config.block_m * config.block_n
     room = 0 if heads.is_plain else 4 * scores
     if heads.itemsize == 4:  # each operand is split in two
@@ -152,9 +155,7 @@ def _keeps_busy(gpu: Gpu, config: Config, heads: Heads, job: Job) -> bool:
 
 def _shared_memory(config: Config, heads: Heads, job: Job) -> int:
     """A looser bound than `mma_sync_memory`, which also holds where operands wait in shared memory for wgmma."""
-    both = heads.dim + heads.value_dim
-    own = heads.dim if job is Job.FORWARD else both * config.stages if job is Job.REDUCTION else both
-    elements = config.block_m * own + config.stages * config.block_n * both
+    elements = _own_elements(config, heads, job) + config.stages * config.block_n * (heads.dim + heads.value_dim)
     copies = 2 if heads.itemsize == 4 and config.block_m >= 64 else 1  # for wgmma, float32 operands are split in two
     if heads.itemsize == 4 and copies == 1 and job is Job.FORWARD:
         elements += config.block_m * heads.dim  # Triton 3.8 takes up to this much more
