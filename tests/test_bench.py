@@ -1,6 +1,8 @@
 """What makes a comparison fair: a peer does the same job, in the order that suits it."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -57,6 +59,29 @@ def test_a_peers_result_is_compared_in_our_layout(monkeypatch):
         {"same": 0, "wrong": pytest.approx(0.5), "other": None},
         "backwards",
     )
+
+
+def test_peak_memory_is_the_models_own(monkeypatch):
+    """Each model takes one byte, and only the garbage collector can free it."""
+    living = weakref.WeakSet()
+    monkeypatch.setattr(cases.timing, "peak_bytes", lambda _: len(living))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: len(living))
+
+    def version():
+        def call():
+            return call and torch.ones(1)
+
+        living.add(call)
+        return call
+
+    gc.disable()
+    try:
+        version()
+        case = cases.Case("model", "", lambda _: cases.ModelTrial(version, {"peer": cases.Peer(version)}))
+        found = cases.measure(case, torch.device("cpu"), print)
+    finally:
+        gc.enable()
+    assert (found["peak_bytes"], found["peers"]["peer"]["peak_bytes"]) == (1, 1)
 
 
 def test_work_that_was_queued_before_is_not_timed(monkeypatch):

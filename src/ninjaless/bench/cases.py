@@ -123,7 +123,9 @@ def measure(
             found |= {"difference": relative_error(samples[-1], samples[0])} if samples[1:] else {}
         if not isinstance(trial, ModelTrial):
             return {"ms": trial.clock(call.call if isinstance(call, Arranged) else call, device), **found}
-        time, peak = timing.wall_milliseconds(call, device), timing.peak_bytes(call)
+        time = timing.wall_milliseconds(call, device)
+        gc.collect()  # or an earlier model's garbage would count against this one
+        peak = timing.peak_bytes(call)
         del call
         gc.collect()  # what is left, such as cuBLAS's workspace, would count against whoever ran first
         return {"ms": time, "peak_bytes": peak - torch.cuda.memory_allocated(), **found}
