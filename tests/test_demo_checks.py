@@ -42,7 +42,7 @@ def test_the_cpu_takes_none_of_their_paths():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize(("arch", "fewest"), [("", 30), (89, 25), (80, 25), (75, 7)])
+@pytest.mark.parametrize(("arch", "fewest"), [("", 30), (89, 25), (86, 25), (80, 25), (75, 7)])
 def test_they_pass_on_each_card(arch, fewest):
     code = """
         import torch

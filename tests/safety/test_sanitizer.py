@@ -39,7 +39,7 @@ def test_every_kernel_is_clean(arch, tool, family, request):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("arch", [80, 89])
+@pytest.mark.parametrize("arch", [80, 86, 89])
 def test_every_kernel_is_right_as_an_older_card(arch, family):
     code = f"""
         import torch

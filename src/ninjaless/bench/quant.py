@@ -27,7 +27,7 @@ def layer_of(weights: str, activations: str | None, shape: Shape, device: torch.
     return layer
 
 
-def _trial(weights: str, activations: str | None, shape: Shape, rows: int, device: torch.device) -> Trial:
+def layer_trial(weights: str, activations: str | None, shape: Shape, rows: int, device: torch.device) -> Trial:
     layer = layer_of(weights, activations, shape, device, torch.bfloat16)
     x = torch.randn(rows, shape[0], device=device, dtype=torch.bfloat16)
     count = max(_FEWEST_COPIES, _LARGER_THAN_L2 // layer.codes.nbytes)
@@ -60,7 +60,7 @@ def _case(name: str, shape: Shape, rows: int) -> Case:
     return Case(
         f"{name}-{times(shape)}-m{rows}",
         f"{about}, {rows} rows",
-        functools.partial(_trial, weights, activations, shape, rows),
+        functools.partial(layer_trial, weights, activations, shape, rows),
     )
 
 
