@@ -121,6 +121,8 @@ def _best_flex(work: Workload, pattern: Neighborhood, inputs: list[Tensor]) -> C
         return Arranged(work.call(attention, list(map(tiling.arranged, inputs))), tiling.restored, str(tiling))
 
     *others, last = flex.tilings(pattern)
+    if not others:
+        return on(last)
     elapsed = {tiling: timing.milliseconds(on(tiling), inputs[0].device) for tiling in others}
     elapsed[last] = timing.milliseconds(call := on(last), inputs[0].device)
     best = min(elapsed, key=elapsed.__getitem__)

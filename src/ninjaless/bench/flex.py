@@ -15,7 +15,6 @@ from torch import Tensor
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
 from ninjaless.attention.patterns.sliding_tile import SlidingTiles
 from ninjaless.bench.attention_peers import Attention, coordinates, sees
-from ninjaless.runtime.plans import ceil_div
 
 _BLOCK, _SMALL_BLOCK = 128, 64
 _WORTH_A_TRIAL = 0.85  # small blocks are slower for each score, so they must save some
@@ -33,7 +32,7 @@ class Tiling(NamedTuple):
 
     @property
     def grid(self) -> list[int]:
-        return [axis.dilation * ceil_div(axis.group_size(), side) for axis, side in zip(*self, strict=True)]
+        return [axis.blocks(side) for axis, side in zip(*self, strict=True)]
 
     def places(self, token: Tensor) -> list[tuple[Tensor, Tensor]]:
         """On each axis, a token's group and its position there."""

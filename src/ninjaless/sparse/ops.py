@@ -157,14 +157,14 @@ class _Convolution(Op[Inputs, Orientation, Tensor]):
         backend = backend_for(inputs.x.device, inputs.x.dtype)
         weight = how.by_tap(inputs.weight)
         convolve = backend.convolution(inputs.x, weight, inputs.table, how.weight_transposed, how.taps_flipped)
-        if backend.path == "triton" and (inputs.reverse_order is not None or inputs.sources is not None):
-            compile_ahead(lambda: self._backward(inputs, how), inputs.x.device)
+        needed = ["x"] * (inputs.reverse_order is not None) + ["weight"] * (inputs.sources is not None)
+        if backend.path == "triton" and needed:
+            compile_ahead(lambda: self._backward(inputs, how, needed), inputs.x.device)
         return lambda inputs: convolve(inputs.x, how.by_tap(inputs.weight), inputs.bias, inputs.table)
 
     @torch.no_grad()
-    def _backward(self, inputs: Inputs, how: Orientation) -> None:
+    def _backward(self, inputs: Inputs, how: Orientation, needed: Container[str]) -> None:
         """To rehearse. A network's gradients take twice as many kernels as its forward pass, which can hide them."""
-        needed = ["x"] * (inputs.reverse_order is not None) + ["weight"] * (inputs.sources is not None)
         self.gradients(inputs, how, needed, self.allocate(inputs, how))
 
     def flops(self, inputs: Inputs, how: Orientation) -> int:

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ninjaless.runtime.plans import ceil_div
-
 if TYPE_CHECKING:
     from ninjaless.attention.patterns.neighborhood import Axis
 
@@ -96,7 +94,7 @@ def _block_side(axis: Axis, rank: int) -> int:
 def window_chunks(axes: Sequence[Axis], budget: Budget) -> Iterator[Chunk]:
     """Cover each query of a neighborhood once."""
     sides = [_block_side(axis, len(axes)) for axis in axes]
-    counts = [axis.dilation * ceil_div(axis.group_size(), side) for axis, side in zip(axes, sides, strict=True)]
+    counts = [axis.blocks(side) for axis, side in zip(axes, sides, strict=True)]
     per_chunk = budget.blocks(
         math.prod(sides), math.prod(axis.reach(side) for axis, side in zip(axes, sides, strict=True))
     )

@@ -48,6 +48,10 @@ class Axis(NamedTuple):
     def group_size(self, group: Any = 0) -> Any:
         return ceil_div(self.length - group, self.dilation)
 
+    def blocks(self, tokens: int) -> int:
+        """How many of this size cover the axis. None spans two groups."""
+        return self.dilation * ceil_div(self.group_size(), tokens)
+
     def keys_seen(self, position: Any, size: Any) -> tuple[Any, Any]:
         """The half-open range of positions that a query sees, in a group of `size` tokens."""
         first = position // self.stride * self.stride
@@ -205,8 +209,8 @@ class Neighborhood(NamedTuple):
         programs, ever_whole, axes = query.shape[0] * query.shape[-2], True, []
         for index, axis in enumerate(self.three_axes):
             own, stacked, visited = shapes.own[index], shapes.warpgroups[index], shapes.visited[index]
-            blocks = ceil_div(axis.group_size(), own * stacked)
-            programs *= blocks * axis.dilation
+            blocks = axis.blocks(own * stacked)
+            programs *= blocks
             ever_whole &= 2 * axis.kernel - axis.reach(own) >= visited
             is_real = index >= 3 - len(self.axes)  # otherwise all of it is constant, and compiles to nothing
             is_single = axis.one_box_suffices(own * stacked, visited, inverse, lengths is not None)
@@ -217,7 +221,7 @@ class Neighborhood(NamedTuple):
                 dilation=ONE if axis.dilation == 1 else divisor(axis.dilation),
                 causal=Constant(axis.causal),
                 inverse=Constant(inverse),
-                blocks=divisor(blocks) if is_real else ONE,
+                blocks=divisor(blocks // axis.dilation) if is_real else ONE,
                 warpgroups=Constant(stacked),
                 own=boxes.Side(Constant(own), Constant(math.prod(shapes.own[index + 1 :]))),
                 visited=boxes.Side(Constant(visited), Constant(math.prod(shapes.visited[index + 1 :]))),

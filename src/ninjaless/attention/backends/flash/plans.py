@@ -111,7 +111,7 @@ def padded_width(width: int) -> int:
 
 
 def trimmed_width(width: int) -> int:
-    """From 64 on, a second panel need only reach the next power of two."""
+    """What the kernels' `panels` hold. From 64 on, a second one need only reach the next power of two."""
     half = padded_width(width) // 2
     return half + max(half // 4, power_of_two_above(width - half)) if half >= 64 else 2 * half
 

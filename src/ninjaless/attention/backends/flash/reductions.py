@@ -94,7 +94,7 @@ def prepare_bias_gradient(kernels: Kernels, problem: Problem, sample: Buffers) -
     own, _, visited, _ = pattern.box_shapes(config, inverse=False)
     axes, (batch, *_, heads, _) = pattern.three_axes, sample.query.shape
     shifts = tuple([_Shifts.of(*each, pattern.is_ragged) for each in zip(axes, own, visited, strict=True)])
-    boxes = math.prod([axis.dilation * ceil_div(axis.group_size(), side) for axis, side in zip(axes, own, strict=True)])
+    boxes = math.prod([axis.blocks(side) for axis, side in zip(axes, own, strict=True)])
     boxes, samples = (batch * boxes, 1) if pattern.is_ragged else (boxes, batch)
     counts = [each.places for each in shifts]
     splits = _split_count(sample.query, heads * math.prod(counts), boxes * samples)
