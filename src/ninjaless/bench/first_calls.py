@@ -51,6 +51,7 @@ def _in_a_new_process(name: str) -> float:
 
 
 def _trial(name: str, _: torch.device) -> HostTrial:
+    torch.cuda.empty_cache()  # the new process cannot use what earlier cases left reserved
     return HostTrial(functools.partial(_in_a_new_process, name), lambda timed, _: timed())
 
 
