@@ -128,6 +128,17 @@ def test_what_is_compiled_ahead_is_compiled_once_on_another_thread(fails, monkey
     assert builders == [False] + [True] * fails
 
 
+def test_without_threads_a_kernel_is_compiled_when_it_is_needed(monkeypatch, tmp_path):
+    def start(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    monkeypatch.setattr(triton_compiler, "_started", set())
+    monkeypatch.setenv("NINJALESS_CACHE", str(tmp_path))
+    triton_compiler.compile_ahead(planned(), 80)
+    assert triton_compiler.cubin_for(planned(), 80).symbol == "_affine"
+
+
 def test_varying_parameters_adjoin_after_the_config():
     frame = Frame([b"abc", "2s", b"d", "4s"])
     frame.buffer[56:62] = b"xy1234"

@@ -78,8 +78,9 @@ def compile_ahead(launch: Launch, arch: int, keep_ptx: bool = False) -> None:
     with _compiling:
         if (key := _key(launch, arch, keep_ptx)) not in _started:
             _started.add(key)
-            threading.Thread(target=fill, name="ninjaless compiler").start()
-            traced.wait()
+            with suppress(RuntimeError):  # the process may start no more threads
+                threading.Thread(target=fill, name="ninjaless compiler").start()
+                traced.wait()
 
 
 def _key(launch: Launch, arch: int, keep_ptx: bool) -> str:
