@@ -1,7 +1,10 @@
 """What makes a comparison fair: a peer does the same job, in the order that suits it."""
 
 import gc
+import importlib.machinery
 import random
+import sys
+import types
 import weakref
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 
 from ninjaless.attention import neighborhood_attention
 from ninjaless.attention.patterns.neighborhood import Axis, Neighborhood
-from ninjaless.bench import attention_peers, cases, catalog, flex, published
+from ninjaless.bench import attention, attention_peers, cases, catalog, flex, published, video_sparse
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -35,6 +38,24 @@ def test_flexattentions_tiles_and_mask_give_our_result(seed):
 def test_a_dilation_group_that_fits_a_small_block_gets_one():
     tilings = flex.tilings(Neighborhood((Axis(56, 7, dilation=8),) * 2))
     assert (tilings[-1].tile, tilings[-1].scores) == ((8, 8), 64 * 64**2)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda: attention_peers.fastvideo(attention.HUNYUAN, 24), lambda: video_sparse.fastvideo(None, 1, False)],
+)
+def test_fastvideos_fallback_is_timed_only_where_it_has_no_cuda_kernels(prepare, monkeypatch, tmp_path):
+    (tmp_path / "fastvideo_kernel_ops.py").write_text("raise ImportError('libcudart.so.13: cannot open')")
+    ops = types.SimpleNamespace(sliding_tile_attention=print, video_sparse_attn=print)
+    extensions = types.ModuleType("fastvideo_kernel._C")
+    extensions.__path__, extensions.__spec__ = [str(tmp_path)], importlib.machinery.ModuleSpec("_C", None)
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel.ops", ops)
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel._C", extensions)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))
+    assert callable(prepare())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    with pytest.raises(ImportError, match="libcudart"):
+        prepare()
 
 
 def test_each_published_name_is_a_case():

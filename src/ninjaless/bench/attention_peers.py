@@ -54,9 +54,17 @@ def window_of(pattern: Neighborhood) -> dict[str, Any]:
     return dict(zip(("kernel_size", "stride", "dilation", "is_causal"), settings, strict=True))
 
 
-def fastvideo(pattern: SlidingTiles, heads: int) -> Attention:
-    function = importlib.import_module("fastvideo_kernel.ops").sliding_tile_attention
-    if function.__module__.startswith("ninjaless"):
+def fastvideo_ops() -> Any:
+    """At its best. On Hopper, it would silently take its slower Triton kernels if its extension failed to load."""
+    ops = importlib.import_module("fastvideo_kernel.ops")
+    if any(each.__module__.startswith("ninjaless") for each in (ops.sliding_tile_attention, ops.video_sparse_attn)):
         raise RuntimeError("it is patched to call ninjaless")
+    if torch.cuda.get_device_capability() == (9, 0):
+        importlib.import_module("fastvideo_kernel._C.fastvideo_kernel_ops")
+    return ops
+
+
+def fastvideo(pattern: SlidingTiles, heads: int) -> Attention:
+    function = fastvideo_ops().sliding_tile_attention
     windows = list(pattern.windows) * (heads // len(pattern.windows))
     return lambda q, k, v: function(q, k, v, windows, pattern.text_length, True, "x".join(map(str, pattern.canvas)))

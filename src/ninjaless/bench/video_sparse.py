@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ninjaless import attention as native
+from ninjaless.bench.attention_peers import fastvideo_ops
 from ninjaless.bench.cases import Call, Case, Peer, Trial, times
 from ninjaless.compat.fastvideo_kernel import tiles
 
@@ -46,9 +47,7 @@ class _FasterKernels(torch.autograd.Function):
 
 
 def fastvideo(sizes: Tensor, top_k: int, is_paired: bool) -> Gated:
-    ops = importlib.import_module("fastvideo_kernel.ops")
-    if ops.video_sparse_attn.__module__.startswith("ninjaless"):
-        raise RuntimeError("it is patched to call ninjaless")
+    ops = fastvideo_ops()
 
     def stock(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
         return ops.video_sparse_attn(q, k, v, sizes, sizes, top_k, tiles.TILE, gate)
