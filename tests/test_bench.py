@@ -1,7 +1,6 @@
 """What makes a comparison fair: a peer does the same job, in the order that suits it."""
 
 import gc
-import importlib.machinery
 import random
 import sys
 import types
@@ -48,7 +47,7 @@ def test_fastvideos_fallback_is_timed_only_where_it_has_no_cuda_kernels(prepare,
     (tmp_path / "fastvideo_kernel_ops.py").write_text("raise ImportError('libcudart.so.13: cannot open')")
     ops = types.SimpleNamespace(sliding_tile_attention=print, video_sparse_attn=print)
     extensions = types.ModuleType("fastvideo_kernel._C")
-    extensions.__path__, extensions.__spec__ = [str(tmp_path)], importlib.machinery.ModuleSpec("_C", None)
+    extensions.__path__ = [str(tmp_path)]
     monkeypatch.setitem(sys.modules, "fastvideo_kernel.ops", ops)
     monkeypatch.setitem(sys.modules, "fastvideo_kernel._C", extensions)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))

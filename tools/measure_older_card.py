@@ -6,7 +6,6 @@ It prints attention's rows, and then an int4 layer's.
 """
 
 import functools
-import math
 
 from torch.nn.attention import SDPBackend
 
@@ -32,7 +31,7 @@ def attention_shares(dim, training, device):
         rate(function, (1, TOKENS, HEADS, dim), TOKENS**2)
         for function in (dense_attention, dense.sdpa(SDPBackend.FLASH_ATTENTION))
     )
-    pairs = TILES.video_length * math.prod(TILES.tile) * math.prod(TILES.windows[0])
+    pairs = TILES.video_length * TILES.volume
     return ours / peer, rate(attention.sliding_tiles(TILES), (1, HEADS, TILES.video_length, dim), pairs) / ours
 
 
